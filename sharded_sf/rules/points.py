@@ -1,0 +1,21 @@
+"""How the points x, y and z of Schedule-Free follow from one another.
+
+These run unchanged on numpy arrays, torch tensors and kernel values. Every user rounds after each
+operation, with no fused multiply-add, and so gets the same bits. `z_share` is 1 − β1, worked out in
+double precision and then rounded to the type of the arithmetic.
+"""
+
+from typing import Any
+
+# Compact storage keeps d·256 in fp16, which spans 2e-10 to 255 and so the steps of any network.
+COMPACT_D_SCALE = 256.0
+
+
+def y_from_full(z: Any, x: Any, z_share: Any) -> Any:
+    """(1−β1)·z + β1·x, in a form that is exactly x where z = x or β1 = 1."""
+    return x + z_share * (z - x)
+
+
+def x_from_lean(y: Any, d: Any, z_share: Any) -> Any:
+    """x from y and d = x − z."""
+    return y + z_share * d

@@ -1,0 +1,27 @@
+import functools
+import os
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.ranks import Ranks
+
+os.environ.update(DS_ACCELERATOR="cpu", GLOO_SOCKET_IFNAME="lo")
+# DeepSpeed looks for ninja on the PATH, and tests run `accelerate` and `sharded-sf` from it.
+os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+
+
+@pytest.fixture(scope="session")
+def ranks():
+    """`ranks(3)` is the session's pool of three ranks."""
+    pools = []
+
+    @functools.cache
+    def pool(size):
+        pools.append(Ranks(size))
+        return pools[-1]
+
+    yield pool
+    for started in pools:
+        started.stop()

@@ -1,0 +1,82 @@
+"""Real gloo ranks that stay alive between tests, so that a case does not pay for a spawn."""
+
+import multiprocessing
+import multiprocessing.connection
+import os
+import socket
+import traceback
+from datetime import timedelta
+
+TIMEOUT = 300
+
+
+def free_port():
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        return listener.getsockname()[1]
+
+
+def _serve(rank, size, port, pipe):
+    os.environ.update(
+        RANK=str(rank),
+        LOCAL_RANK=str(rank),
+        WORLD_SIZE=str(size),
+        LOCAL_WORLD_SIZE=str(size),
+        MASTER_ADDR="127.0.0.1",
+        MASTER_PORT=str(port),
+        OMP_NUM_THREADS="1",
+    )
+    import torch
+
+    torch.set_num_threads(1)
+    torch.distributed.init_process_group("gloo", timeout=timedelta(seconds=TIMEOUT))
+    while True:
+        function, args, kwargs = pipe.recv()
+        try:
+            pipe.send((True, function(*args, **kwargs)))
+        except BaseException:
+            pipe.send((False, f"on rank {rank} of {size}:\n{traceback.format_exc()}"))
+
+
+class Ranks:
+    """`Ranks(2).run(function, *args)` calls a module-level function on each rank and lists the results."""
+
+    def __init__(self, size):
+        self.size = size
+        self.processes, self.pipes = [], []
+
+    def run(self, function, *args, **kwargs):
+        if not self.processes:
+            self._start()
+        try:
+            for pipe in self.pipes:
+                pipe.send((function, args, kwargs))
+            return self._collect()
+        except BaseException:
+            self.stop()  # the others may be stuck in a collective
+            raise
+
+    def stop(self):
+        for process in self.processes:
+            process.kill()
+            process.join()
+        self.processes, self.pipes = [], []
+
+    def _start(self):
+        context, port = multiprocessing.get_context("spawn"), free_port()
+        for rank in range(self.size):
+            ours, theirs = context.Pipe()
+            process = context.Process(target=_serve, args=(rank, self.size, port, theirs), daemon=True)
+            process.start()
+            self.processes.append(process)
+            self.pipes.append(ours)
+
+    def _collect(self):
+        results = {}
+        while waiting := [pipe for pipe in self.pipes if pipe not in results]:
+            ready = multiprocessing.connection.wait(waiting, TIMEOUT)
+            assert ready, "the ranks hang"
+            for pipe in ready:
+                succeeded, results[pipe] = pipe.recv()
+                assert succeeded, results[pipe]
+        return [results[pipe] for pipe in self.pipes]
