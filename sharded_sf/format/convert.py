@@ -1,0 +1,154 @@
+"""Conversions: to the consolidated layout, to the sharded one, and to a plain model folder."""
+
+import json
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from sharded_sf.format.arrays import Read, read_model
+from sharded_sf.format.disk import check_destination, staged, write_companions, write_synced
+from sharded_sf.format.dtypes import WEIGHT_DTYPES
+from sharded_sf.format.errors import CheckpointError, about, expect_choice
+from sharded_sf.format.header import Entry
+from sharded_sf.format.layouts import INDEX_SUFFIX, parse_size, plan_ranks, plan_whole, save_prefix
+from sharded_sf.format.manifest import MANIFEST, MAX_FILES, Manifest, StrPath, TensorInfo, parse_json
+from sharded_sf.format.reader import Reader, read_companions
+from sharded_sf.format.writer import write_files
+from sharded_sf.pieces import Piece
+
+DEFAULT_SHARD_SIZE = "5GB"
+
+
+class Contents(NamedTuple):
+    """All that a checkpoint holds, apart from how it lies on disk."""
+
+    manifest: Manifest
+    read: Read
+    companions: dict[str, bytes]
+
+
+def consolidate_checkpoint(
+    src: StrPath, dst: StrPath, *, max_shard_size: int | str = DEFAULT_SHARD_SIZE, overwrite: bool = False
+) -> None:
+    """Write `src` with every tensor whole. The folder resumes a run, and loads as the model x too."""
+    max_bytes, folder = parse_size(max_shard_size), check_destination(dst, [src], overwrite)
+    write_consolidated(_open(src), folder, max_bytes, "consolidate")
+
+
+def shard_checkpoint(src: StrPath, dst: StrPath, ranks: int, *, overwrite: bool = False) -> None:
+    """Write `src` as `ranks` files of about equal size."""
+    if type(ranks) is not int or not 1 <= ranks <= MAX_FILES:
+        raise CheckpointError(f"the number of ranks should be from 1 to {MAX_FILES}, not {ranks!r}")
+    folder = check_destination(dst, [src], overwrite)
+    manifest, read, companions = _open(src)
+    tensors = {name: _without_derived_x(info) for name, info in manifest.tensors.items()}
+    manifest = replace(manifest, layout="sharded", tensors=tensors)
+    with staged(folder) as staging:
+        plan = plan_ranks(tensors, ranks, manifest.save_id)
+        manifest.files = write_files(staging, plan, read, manifest, "shard")
+        manifest.companions = write_companions(staging, companions, save_prefix(manifest.save_id))
+        write_synced(staging / MANIFEST, manifest.encode())
+
+
+def export_model(
+    src: StrPath,
+    dst: StrPath,
+    *,
+    dtype: object = None,
+    max_shard_size: int | str = DEFAULT_SHARD_SIZE,
+    overwrite: bool = False,
+) -> None:
+    """Write x alone, with the companion files, as a folder that `from_pretrained` loads.
+
+    x is unrounded, unless `dtype` (a torch dtype or its name) casts it as `model.to(dtype)` would.
+    """
+    cast = dtype and expect_choice(str(dtype).removeprefix("torch."), WEIGHT_DTYPES, "dtype")
+    max_bytes, folder = parse_size(max_shard_size), check_destination(dst, [src], overwrite)
+    manifest, read, companions = _open(src)
+    entries = {
+        entry.key: entry._replace(dtype=cast) if cast and entry.dtype in WEIGHT_DTYPES else entry
+        for entry in _model_entries(manifest.tensors)
+    }
+
+    def read_cast(slot: str, piece: Piece) -> np.ndarray:
+        values = read_model(read, manifest.tensors[piece.name], piece)
+        return _cast(values, entries[piece.name].dtype, piece.name)
+
+    if "config.json" in companions:
+        companions["config.json"] = _config_with_dtype(companions["config.json"], list(entries.values()))
+    plan, index = plan_whole("model", entries.values(), max_bytes)
+    with staged(folder) as staging:
+        write_files(staging, plan, read_cast, manifest, "export")
+        write_companions(staging, companions | index)
+
+
+def write_consolidated(contents: Contents, folder: Path, max_bytes: int, label: str) -> None:
+    source, read, companions = contents
+    tensors = {
+        name: replace(info, slots=info.slots | {info.model_slot: info.model_dtype})
+        for name, info in source.tensors.items()
+    }
+    manifest = replace(source, layout="consolidated", tensors=tensors)
+    state = (
+        Entry(f"{name}.{slot}", slot, Piece.whole(name, info.shape), dtype)
+        for name, info in tensors.items()
+        for slot, dtype in info.slots.items()
+        if slot != info.model_slot or not info.in_model
+    )
+    model_plan, model_index = plan_whole("model", _model_entries(tensors), max_bytes)
+    state_plan, state_index = plan_whole("optimizer", state, max_bytes)
+
+    def read_with_x(slot: str, piece: Piece) -> np.ndarray:
+        info = source.tensors[piece.name]
+        return read(slot, piece) if slot in info.slots else read_model(read, info, piece)
+
+    with staged(folder) as staging:
+        manifest.files = write_files(staging, model_plan | state_plan, read_with_x, manifest, label)
+        manifest.companions = write_companions(staging, companions | model_index | state_index)
+        write_synced(staging / MANIFEST, manifest.encode())
+
+
+def _open(src: StrPath) -> Contents:
+    reader = Reader(src)
+    companions = read_companions(reader.folder, reader.manifest)
+    carried = {name: content for name, content in companions.items() if not name.endswith(INDEX_SUFFIX)}
+    return Contents(reader.manifest, reader.read, carried)
+
+
+def _model_entries(tensors: Mapping[str, TensorInfo]) -> list[Entry]:
+    return [
+        Entry(name, info.model_slot, Piece.whole(name, info.shape), info.model_dtype)
+        for name, info in tensors.items()
+        if info.in_model
+    ]
+
+
+def _without_derived_x(info: TensorInfo) -> TensorInfo:
+    if info.model_slot == "x" and "y" in info.slots:
+        return replace(info, slots={slot: dtype for slot, dtype in info.slots.items() if slot != "x"})
+    return info
+
+
+def _cast(values: np.ndarray, dtype: str, name: str) -> np.ndarray:
+    try:
+        with np.errstate(over="raise"):
+            return values.astype(dtype, copy=False)
+    except FloatingPointError:
+        raise CheckpointError(f"{name} has values too large for {dtype}") from None
+
+
+def _config_with_dtype(config: bytes, entries: list[Entry]) -> bytes:
+    """`from_pretrained` casts to the config's dtype, so that must be the weights' own."""
+    numel = Counter[str]()
+    for entry in entries:
+        numel[entry.dtype] += entry.piece.numel * (entry.dtype in WEIGHT_DTYPES)
+    with about("config.json"):
+        settings = parse_json(config, "the model's config")
+    if "model_type" not in settings or not +numel:
+        return config
+    settings.pop("torch_dtype", None)
+    return json.dumps(settings | {"dtype": numel.most_common(1)[0][0]}, indent=2).encode() + b"\n"

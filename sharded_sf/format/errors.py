@@ -1,0 +1,56 @@
+"""The error that a checkpoint raises, and the checks on JSON from disk that raise it."""
+
+import reprlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from os import PathLike
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+MAX_COUNT = 2**56  # of elements or bytes; products with an element's size still fit 64 bits
+MAX_DIMENSIONS = 32
+
+
+class CheckpointError(RuntimeError):
+    """A checkpoint cannot be read, written or used as asked. The message names the cause."""
+
+
+@contextmanager
+def about(subject: str | PathLike[str]) -> Iterator[None]:
+    """Put the name of a file or a tensor in front of what goes wrong with it."""
+    try:
+        yield
+    except CheckpointError as error:
+        raise CheckpointError(f"{subject}: {error}") from error.__cause__
+    except OSError as error:
+        raise CheckpointError(f"{subject}: {error.strerror or error}") from error
+
+
+def expect(value: Any, kind: type[T], what: str) -> T:
+    if type(value) is not kind:
+        raise CheckpointError(f"{what} should be of type {kind.__name__}, not {reprlib.repr(value)}")
+    return value
+
+
+def expect_count(value: Any, what: str, limit: int = MAX_COUNT) -> int:
+    if type(value) is not int or not 0 <= value <= limit:
+        raise CheckpointError(f"{what} should be an integer from 0 to {limit}, not {reprlib.repr(value)}")
+    return value
+
+
+def expect_shape(value: Any, what: str) -> tuple[int, ...]:
+    expect_count(len(expect(value, list, what)), f"the length of {what}", MAX_DIMENSIONS)
+    return tuple(expect_count(extent, what) for extent in value)
+
+
+def expect_choice(value: Any, choices: Any, what: str) -> str:
+    if expect(value, str, what) not in choices:
+        raise CheckpointError(f"{what} should be one of {', '.join(choices)}, not {reprlib.repr(value)}")
+    return value
+
+
+def some_of(names: Any, most: int = 5) -> str:
+    """The first few names, for a message."""
+    names = [str(name) for name in names]
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")

@@ -1,0 +1,281 @@
+"""manifest.json: what a checkpoint holds, and the hashes that tie its files to it."""
+
+import json
+import os
+import re
+import secrets
+import stat
+from dataclasses import dataclass, field
+from math import prod
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
+
+import xxhash
+
+from sharded_sf.format.dtypes import DTYPES
+from sharded_sf.format.errors import (
+    MAX_COUNT,
+    CheckpointError,
+    about,
+    expect,
+    expect_choice,
+    expect_count,
+    expect_shape,
+)
+
+StrPath = str | os.PathLike[str]
+
+MANIFEST = "manifest.json"
+FORMAT = "sharded_sf"
+VERSION = 1
+
+MAX_MANIFEST_BYTES = 64 << 20
+MAX_TENSORS = 250_000
+MAX_FILES = 65_536
+MAX_COMPANION_BYTES = 256 << 20
+MAX_CHUNK_BYTES = 4 << 20
+
+LAYOUTS = ("sharded", "consolidated")
+STORAGES = ("full", "lean", "compact", "plain")
+KINDS = ("trainable", "frozen", "buffer", "rank_state")
+# For each kind of state, the slots that the model's value is read or worked out from.
+MODEL_SLOTS = (("weight",), ("x",), ("y", "d"))
+
+_PREFIX = b'{"checksum": "%s", '
+_PREFIX_BYTES = len(_PREFIX % (b"0" * 16))
+
+
+@dataclass(slots=True)
+class TensorInfo:
+    """A parameter, a buffer or a rank's own state. Every slot has the tensor's shape."""
+
+    kind: str
+    shape: tuple[int, ...]
+    dtype: str  # in the model; a slot may be wider
+    slots: dict[str, str]
+    ties: list[str] = field(default_factory=list)
+    group: int | None = None
+    counters: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def numel(self) -> int:
+        return prod(self.shape)
+
+    @property
+    def in_model(self) -> bool:
+        return self.kind != "rank_state"
+
+    @property
+    def model_slot(self) -> str:
+        return "weight" if "weight" in self.slots else "x"
+
+    @property
+    def model_dtype(self) -> str:
+        """The type of the unrounded x, which lean and compact work out from y."""
+        return self.slots.get(self.model_slot) or self.slots["y"]
+
+    @property
+    def step(self) -> int:
+        step = self.counters.get("step")
+        if isinstance(step, dict):  # torch's optimizers count in a tensor
+            step = step.get("values")
+        return int(step) if isinstance(step, int | float) and 0 <= step < MAX_COUNT else 0
+
+    def nbytes(self, slot: str) -> int:
+        return self.numel * DTYPES[self.slots[slot]].size
+
+
+class FileInfo(NamedTuple):
+    size: int
+    header_hash: str
+
+
+class CompanionInfo(NamedTuple):
+    file: str
+    size: int
+    hash: str
+
+
+@dataclass(kw_only=True)
+class Manifest:
+    layout: str = "sharded"
+    save_id: str = field(default_factory=lambda: secrets.token_hex(8))
+    ranks: int = 1  # of the run that saved, whatever the number of files is now
+    chunk_bytes: int = 1 << 20
+    optimizer: str
+    storage: str
+    groups: list[dict[str, Any]]
+    engine: dict[str, Any] = field(default_factory=dict)
+    extra: Any = None
+    tensors: dict[str, TensorInfo]
+    files: dict[str, FileInfo] = field(default_factory=dict)
+    companions: dict[str, CompanionInfo] = field(default_factory=dict)
+
+    @property
+    def step(self) -> int:
+        """The most steps that any parameter has taken."""
+        return max((tensor.step for tensor in self.tensors.values()), default=0)
+
+    def encode(self) -> bytes:
+        tensors = {name: _without_defaults(tensor) for name, tensor in self.tensors.items()}
+        document = {"format": FORMAT, "version": VERSION, **vars(self), "tensors": tensors}
+        document["files"] = {name: info._asdict() for name, info in self.files.items()}
+        document["companions"] = {name: info._asdict() for name, info in self.companions.items()}
+        encoded = seal(document)
+        decode_manifest(encoded)  # never write what cannot be read back
+        return encoded
+
+
+def rank_state_name(rank: int) -> str:
+    return f"@rank/{rank}"
+
+
+def checksum(data: Any) -> str:
+    return xxhash.xxh3_64_hexdigest(data)
+
+
+def seal(document: dict[str, Any]) -> bytes:
+    """JSON whose first key is the checksum of all the bytes after it."""
+    rest = json.dumps(document).encode()[1:] + b"\n"
+    return _PREFIX % checksum(rest).encode() + rest
+
+
+def open_regular(path: Path) -> BinaryIO:
+    """Open a file to read; a pipe or a device in its place would block or never end."""
+    if not stat.S_ISREG(path.stat().st_mode):
+        raise CheckpointError("not a regular file")
+    return path.open("rb")
+
+
+def read_manifest(path: StrPath) -> Manifest:
+    """The checked manifest of the checkpoint folder at `path`. No other file is opened."""
+    folder = Path(path)
+    if not folder.is_dir():
+        problem = "is a file" if folder.exists() else "does not exist"
+        raise CheckpointError(f"{folder} {problem}; a checkpoint is a folder with a {MANIFEST}")
+    if not (folder / MANIFEST).exists():
+        raise CheckpointError(
+            f"{folder / MANIFEST} is missing: this is no checkpoint, or its save did not finish "
+            "(`sharded-sf import` converts those of DeepSpeed and torch)"
+        )
+    with about(folder / MANIFEST), open_regular(folder / MANIFEST) as file:
+        _check_size(os.fstat(file.fileno()).st_size)
+        return decode_manifest(file.read())
+
+
+def parse_json(encoded: bytes | str, what: str) -> dict[str, Any]:
+    try:
+        return expect(json.loads(encoded), dict, what)
+    except (ValueError, RecursionError) as error:
+        raise CheckpointError(f"{what} is damaged: {error}") from None
+
+
+def expect_file_name(name: Any) -> str:
+    """A name that can only mean a file directly inside the checkpoint's folder."""
+    if not re.fullmatch(r"\w[\w.+ -]{0,199}", expect(name, str, "a file's name"), re.ASCII):
+        raise CheckpointError(f"{name[:200]!r} is not the plain name of a file in the checkpoint's folder")
+    if name == MANIFEST:
+        raise CheckpointError(f"the name {MANIFEST} is taken")
+    return name
+
+
+def expect_companion_name(name: Any) -> str:
+    if expect_file_name(name).endswith(".safetensors"):
+        raise CheckpointError(f"{name} cannot be a companion: such names are kept for the tensors")
+    return name
+
+
+def decode_manifest(encoded: bytes) -> Manifest:
+    _check_size(len(encoded))
+    document = parse_json(encoded, "the manifest")
+    if document.get("format") != FORMAT:
+        raise CheckpointError(f"not the manifest of a {FORMAT} checkpoint")
+    if (version := expect_count(document.get("version"), "version")) != VERSION:
+        raise CheckpointError(
+            f"format version {version} is not known to this release, which reads version {VERSION}; "
+            "upgrade sharded_sf"
+        )
+    if encoded[:_PREFIX_BYTES] != _PREFIX % checksum(memoryview(encoded)[_PREFIX_BYTES:]).encode():
+        raise CheckpointError("the checksum does not match: the file is damaged or was edited")
+
+    groups = [expect(group, dict, "a group") for group in expect(document.get("groups"), list, "groups")]
+    manifest = Manifest(
+        layout=expect_choice(document.get("layout"), LAYOUTS, "layout"),
+        save_id=expect(document.get("save_id"), str, "save_id"),
+        ranks=expect_count(document.get("ranks"), "ranks", MAX_FILES),
+        chunk_bytes=expect_count(document.get("chunk_bytes"), "chunk_bytes", MAX_CHUNK_BYTES),
+        optimizer=expect(document.get("optimizer"), str, "optimizer"),
+        storage=expect_choice(document.get("storage"), STORAGES, "storage"),
+        groups=groups,
+        engine=expect(document.get("engine"), dict, "engine"),
+        extra=document.get("extra"),
+        tensors={},
+    )
+    for name, record in _records(document, "tensors", MAX_TENSORS):
+        with about(f"tensor {name}"):
+            manifest.tensors[name] = _decode_tensor(record, len(groups))
+    for name, record in _records(document, "files", MAX_FILES):
+        manifest.files[expect_file_name(name)] = FileInfo(
+            expect_count(record.get("size"), "size"), expect(record.get("header_hash"), str, "header_hash")
+        )
+    for name, record in _records(document, "companions", MAX_FILES):
+        manifest.companions[expect_companion_name(name)] = CompanionInfo(
+            expect_file_name(record.get("file")),
+            expect_count(record.get("size"), "size"),
+            expect(record.get("hash"), str, "hash"),
+        )
+    _check_whole(manifest)
+    return manifest
+
+
+def _check_size(size: int) -> None:
+    if size > MAX_MANIFEST_BYTES:
+        raise CheckpointError(f"the manifest has {size} bytes, and the limit is {MAX_MANIFEST_BYTES}")
+
+
+def _records(document: dict[str, Any], key: str, limit: int) -> list[tuple[str, dict[str, Any]]]:
+    records = expect(document.get(key), dict, key)
+    if len(records) > limit:
+        raise CheckpointError(f"there are {len(records)} {key}, and the limit is {limit}")
+    return [(name, expect(record, dict, f"an entry of {key}")) for name, record in records.items()]
+
+
+def _without_defaults(tensor: TensorInfo) -> dict[str, Any]:
+    record = {"kind": tensor.kind, "shape": tensor.shape, "dtype": tensor.dtype, "slots": tensor.slots}
+    optional = {"ties": tensor.ties, "group": tensor.group, "counters": tensor.counters}
+    return record | {key: value for key, value in optional.items() if value or value == 0}
+
+
+def _decode_tensor(record: dict[str, Any], groups: int) -> TensorInfo:
+    slots, group = expect(record.get("slots"), dict, "slots"), record.get("group")
+    tensor = TensorInfo(
+        kind=expect_choice(record.get("kind"), KINDS, "kind"),
+        shape=expect_shape(record.get("shape"), "shape"),
+        dtype=expect_choice(record.get("dtype"), DTYPES, "dtype"),
+        slots={slot: expect_choice(dtype, DTYPES, "a slot's dtype") for slot, dtype in slots.items()},
+        ties=[expect(tie, str, "a tie") for tie in expect(record.get("ties", []), list, "ties")],
+        group=None if group is None else expect_count(group, "group", groups - 1),
+        counters=expect(record.get("counters", {}), dict, "counters"),
+    )
+    expect_count(tensor.numel, "the number of elements")
+    if not any(slots.keys() >= set(needed) for needed in MODEL_SLOTS):
+        raise CheckpointError("no slot holds its value")
+    if tensor.model_slot not in slots:
+        expect_choice(slots["y"], ("float32", "float64"), "the dtype of y")
+        expect_choice(slots["d"], (slots["y"], "float16"), "the dtype of d")
+        beta1 = tensor.counters.get("beta1")
+        if not (isinstance(beta1, int | float) and 0 <= beta1 <= 1):
+            raise CheckpointError("x cannot be worked out without a counter beta1 from 0 to 1")
+    return tensor
+
+
+def _check_whole(manifest: Manifest) -> None:
+    if not re.fullmatch("[0-9a-f]{16}", manifest.save_id):
+        raise CheckpointError("save_id should be 16 hexadecimal digits")
+    if not manifest.chunk_bytes or manifest.chunk_bytes % 8:
+        raise CheckpointError("chunk_bytes should be a positive multiple of 8")
+    claimed = sum(tensor.nbytes(slot) for tensor in manifest.tensors.values() for slot in tensor.slots)
+    if claimed > (held := sum(file.size for file in manifest.files.values())):
+        raise CheckpointError(f"the tensors take {claimed} bytes, but the files hold only {held}")
+    companion_bytes = sum(companion.size for companion in manifest.companions.values())
+    expect_count(companion_bytes, "the size of the companion files", MAX_COMPANION_BYTES)

@@ -1,0 +1,166 @@
+"""Reading any piece of any slot from a checkpoint in either layout, with every byte checked."""
+
+import os
+from array import array
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import xxhash
+
+from sharded_sf.format.arrays import as_bytes, copy_overlap, empty
+from sharded_sf.format.errors import CheckpointError, about
+from sharded_sf.format.header import CHECKSUM_BYTES, StoredPiece, read_header
+from sharded_sf.format.manifest import MANIFEST, Manifest, StrPath, checksum, open_regular, read_manifest
+from sharded_sf.pieces import Piece
+
+Box = tuple[tuple[int, ...], tuple[int, ...]]
+# The slots to read, by tensor name and slot, each with pieces that do not overlap.
+Wanted = Mapping[tuple[str, str], Sequence[Piece]]
+
+
+class _Row(NamedTuple):
+    """A stored piece as integers alone: there can be millions."""
+
+    low: int  # the piece's span
+    high: int
+    box: int
+    start: int
+    stop: int
+    file: int
+    at: int
+    first_checksum: int
+
+
+def everything(manifest: Manifest) -> Wanted:
+    tensors = manifest.tensors.items()
+    return {(name, slot): [Piece.whole(name, info.shape)] for name, info in tensors for slot in info.slots}
+
+
+def read_companions(folder: Path, manifest: Manifest) -> dict[str, bytes]:
+    contents = {}
+    for name, info in manifest.companions.items():
+        with about(folder / info.file), open_regular(folder / info.file) as file:
+            contents[name] = file.read(info.size + 1)
+            if checksum(contents[name]) != info.hash:
+                raise CheckpointError("the checksum does not match: the file is damaged or was edited")
+    return contents
+
+
+class Reader:
+    """Finds the wanted pieces in the files' headers, and makes sure that each element is there just once.
+
+    With `wanted`, headers are read outwards from the fraction `near` of the files, and only until all is
+    found: a rank of a large job opens a few files. Without it, every header is read.
+    """
+
+    def __init__(
+        self, path: StrPath, manifest: Manifest | None = None, wanted: Wanted | None = None, near: float = 0
+    ) -> None:
+        self.folder = Path(path)
+        self.manifest = manifest or read_manifest(path)
+        self._paths = [self.folder / name for name in self.manifest.files]
+        self._boxes: list[Box] = []
+        self._box_numbers: dict[Box, int] = {}
+        self._checksums = bytearray()
+        found = self._search(everything(self.manifest) if wanted is None else wanted, wanted is None, near)
+        self._rows = {key: self._sorted_and_apart(*key, found.pop(key)) for key in list(found)}
+
+    def read(self, slot: str, piece: Piece, out: np.ndarray | None = None) -> np.ndarray:
+        """The elements of a piece that lies within what was wanted."""
+        if out is None:
+            out = empty(piece.numel, self.manifest.tensors[piece.name].slots[slot])
+        if piece.numel:
+            piece = piece.simplified()
+            low, high = piece.span
+            rows = self._rows[piece.name, slot]
+            for row in rows[(rows[:, 0] < high) & (rows[:, 1] > low)].tolist():
+                self._read_from(_Row(*row), slot, piece, out)
+        return out
+
+    def _search(self, wanted: Wanted, exhaustive: bool, near: float) -> dict[tuple[str, str], array]:
+        missing = {key: count for key, pieces in wanted.items() if (count := sum(p.numel for p in pieces))}
+        found: dict[tuple[str, str], array] = defaultdict(lambda: array("q"))
+        for file in _outwards(len(self._paths), near):
+            if not missing and not exhaustive:
+                break
+            for stored in read_header(self.folder, self._paths[file].name, self.manifest):
+                key = stored.piece.name, stored.slot
+                if shared := sum(map(stored.piece.overlap, wanted.get(key, ()))):
+                    found[key].extend(self._row(stored, file))
+                    if left := missing.pop(key, 0) - shared:
+                        missing[key] = left
+        for (name, slot), count in missing.items():
+            if count > 0:
+                raise CheckpointError(
+                    f"{self.folder / MANIFEST}: no file has {count} elements of {name}.{slot}"
+                )
+        return found
+
+    def _row(self, stored: StoredPiece, file: int) -> _Row:
+        piece, first_checksum = stored.piece, len(self._checksums)
+        self._checksums += stored.checksums
+        box = self._box_numbers.setdefault((piece.offset, piece.size), len(self._boxes))
+        if box == len(self._boxes):
+            self._boxes.append((piece.offset, piece.size))
+        return _Row(*piece.span, box, piece.start, piece.stop, file, stored.at, first_checksum)
+
+    def _piece(self, name: str, row: _Row) -> Piece:
+        return Piece(name, self.manifest.tensors[name].shape, *self._boxes[row.box], row.start, row.stop)
+
+    def _sorted_and_apart(self, name: str, slot: str, numbers: array) -> np.ndarray:
+        rows = np.frombuffer(numbers, np.int64).reshape(-1, len(_Row._fields))
+        rows = rows[np.argsort(rows[:, 0])]
+        if (rows[1:, 0] < rows[:-1, 1]).any():  # spans interleave, as those of columns rightly do
+            open_rows: list[_Row] = []
+            for row in map(_Row._make, rows.tolist()):
+                open_rows = [other for other in open_rows if other.high > row.low]
+                for other in open_rows:
+                    if self._piece(name, row).overlap(self._piece(name, other)):
+                        files = f"{self._paths[other.file]} and {self._paths[row.file].name}"
+                        raise CheckpointError(f"{files} hold the same elements of {name}.{slot}")
+                open_rows.append(row)
+        return rows
+
+    def _read_from(self, row: _Row, slot: str, target: Piece, out: np.ndarray) -> None:
+        """Copy what one stored piece has of `target`, a whole chunk at a time."""
+        stored, chunk_bytes = self._piece(target.name, row), self.manifest.chunk_bytes
+        chunk_numel = chunk_bytes // out.itemsize
+        low, high = target.span
+        first, last = stored.count_before(low), stored.count_before(high)
+        with about(self._paths[row.file]):
+            descriptor = os.open(self._paths[row.file], os.O_RDONLY)
+            try:
+                for number in range(first // chunk_numel, -(-last // chunk_numel)):
+                    chunk = stored.part(number * chunk_numel, (number + 1) * chunk_numel)
+                    inside = chunk.is_flat and target.is_flat and low <= chunk.start and chunk.stop <= high
+                    if not inside and not chunk.overlap(target):
+                        continue
+                    values = (
+                        out[chunk.start - low : chunk.stop - low]
+                        if inside
+                        else np.empty(chunk.numel, out.dtype)
+                    )
+                    data, at = as_bytes(values).data, row.first_checksum + number * CHECKSUM_BYTES
+                    _read_exactly(descriptor, data, row.at + number * chunk_bytes)
+                    if xxhash.xxh3_64_digest(data) != self._checksums[at : at + CHECKSUM_BYTES]:
+                        raise CheckpointError(f"the data of {target.name}.{slot} is damaged (wrong checksum)")
+                    if not inside:
+                        copy_overlap(chunk, values, target, out)
+            finally:
+                os.close(descriptor)
+
+
+def _read_exactly(descriptor: int, data: memoryview, at: int) -> None:
+    while data:
+        if not (count := os.preadv(descriptor, [data], at)):
+            raise CheckpointError("the file is cut short")
+        data, at = data[count:], at + count
+
+
+def _outwards(count: int, near: float) -> Iterator[int]:
+    """The nearest file, then the first, which has the buffers, then the rest by distance."""
+    centre = int(near * count)
+    return iter(sorted(range(count), key=lambda file: (file != centre, file != 0, abs(file - centre))))

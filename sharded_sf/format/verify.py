@@ -1,0 +1,41 @@
+"""The full check of a checkpoint."""
+
+import math
+
+import numpy as np
+
+from sharded_sf.format.dtypes import DTYPES
+from sharded_sf.format.errors import CheckpointError
+from sharded_sf.format.manifest import Manifest, StrPath
+from sharded_sf.format.parallel import JOB_BYTES, for_each, parts, progress_bar
+from sharded_sf.format.reader import Reader, read_companions
+from sharded_sf.pieces import Piece
+
+
+def verify_checkpoint(src: StrPath) -> Manifest:
+    """Raise unless every checksum matches, every element is stored exactly once, and none is NaN."""
+    reader = Reader(src)
+    tensors = reader.manifest.tensors
+    read_companions(reader.folder, reader.manifest)
+    for name, info in tensors.items():
+        for counter, value in info.counters.items():
+            if isinstance(value, float) and math.isnan(value):
+                raise CheckpointError(f"{reader.folder}: the counter {counter} of {name} is NaN")
+
+    def check(job: tuple[str, Piece]) -> None:
+        slot, piece = job
+        values = reader.read(slot, piece)
+        with np.errstate(invalid="ignore"):  # a signalling NaN would warn
+            if np.isnan(values).any():
+                raise CheckpointError(f"{reader.folder}: {piece.name}.{slot} holds NaN")
+        bar.update(values.nbytes)
+
+    jobs = (
+        (slot, piece)
+        for name, info in tensors.items()
+        for slot, dtype in info.slots.items()
+        for piece in parts(Piece.whole(name, info.shape), JOB_BYTES // DTYPES[dtype].size)
+    )
+    with progress_bar("verify", sum(info.nbytes(s) for info in tensors.values() for s in info.slots)) as bar:
+        for_each(check, jobs)
+    return reader.manifest
