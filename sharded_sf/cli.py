@@ -38,29 +38,21 @@ class _Parser(argparse.ArgumentParser):
 
 
 def build_parser() -> argparse.ArgumentParser:
-    parser = _Parser(
-        prog="sharded-sf", description="Convert and check checkpoints, and prepare training runs."
-    )
+    parser = _Parser(prog="sharded-sf", description="Convert and check checkpoints, and prepare training runs.")
     subparsers = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     commands = {}
     for name, (*_, summary) in CHECKPOINT_COMMANDS.items():
         command = commands[name] = subparsers.add_parser(name, help=summary, description=summary)
-        source = (
-            "the folder or file to import" if name == "import" else "a sharded or consolidated checkpoint"
-        )
+        source = "the folder or file to import" if name == "import" else "a sharded or consolidated checkpoint"
         command.add_argument("src", metavar="SRC", help=source)
     for name in ("consolidate", "shard", "export", "import"):
         commands[name].add_argument("dst", metavar="DST", help="the folder to write")
-        commands[name].add_argument(
-            "--overwrite", action="store_true", help="replace DST and all that it holds"
-        )
+        commands[name].add_argument("--overwrite", action="store_true", help="replace DST and all that it holds")
     for name in ("consolidate", "export", "import"):
         commands[name].add_argument(
             "--max-shard-size", default=argparse.SUPPRESS, metavar="SIZE", help="of a file (default: 5GB)"
         )
-    commands["shard"].add_argument(
-        "--ranks", type=int, required=True, metavar="N", help="the number of files"
-    )
+    commands["shard"].add_argument("--ranks", type=int, required=True, metavar="N", help="the number of files")
     commands["export"].add_argument("--dtype", choices=WEIGHT_DTYPES, help="default: x as it is stored")
     commands["inspect"].add_argument("--json", action="store_true", help="print JSON")
     commands["import"].add_argument(

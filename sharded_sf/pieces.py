@@ -82,6 +82,9 @@ class Piece:
         start, stop = min(self.start + start, self.stop), min(self.start + stop, self.stop)
         return type(self)(self.name, self.shape, self.offset, self.size, start, stop)
 
+    def renamed(self, name: str) -> Self:
+        return type(self)(name, self.shape, self.offset, self.size, self.start, self.stop)
+
     def count_before(self, index: int) -> int:
         """How many of the piece's elements come before a row-major index of the whole tensor."""
         if self.is_flat:

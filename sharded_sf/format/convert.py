@@ -45,7 +45,7 @@ def shard_checkpoint(src: StrPath, dst: StrPath, ranks: int, *, overwrite: bool 
         raise CheckpointError(f"the number of ranks should be from 1 to {MAX_FILES}, not {ranks!r}")
     folder = check_destination(dst, [src], overwrite)
     manifest, read, companions = _open(src)
-    tensors = {name: _without_derived_x(info) for name, info in manifest.tensors.items()}
+    tensors = {name: info.without_derived_x() for name, info in manifest.tensors.items()}
     manifest = replace(manifest, layout="sharded", tensors=tensors)
     with staged(folder) as staging:
         plan = plan_ranks(tensors, ranks, manifest.save_id)
@@ -125,12 +125,6 @@ def _model_entries(tensors: Mapping[str, TensorInfo]) -> list[Entry]:
         for name, info in tensors.items()
         if info.in_model
     ]
-
-
-def _without_derived_x(info: TensorInfo) -> TensorInfo:
-    if info.model_slot == "x" and "y" in info.slots:
-        return replace(info, slots={slot: dtype for slot, dtype in info.slots.items() if slot != "x"})
-    return info
 
 
 def _cast(values: np.ndarray, dtype: str, name: str) -> np.ndarray:

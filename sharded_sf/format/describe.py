@@ -31,9 +31,7 @@ def inspect_checkpoint(src: StrPath) -> dict[str, Any]:
         "bytes": sum(file.size for file in manifest.files.values()),
         "tensors": kinds,
         "slot_bytes": dict(slots),
-        "groups": [
-            tally | {"hyperparameters": group} for tally, group in zip(groups, manifest.groups, strict=True)
-        ],
+        "groups": [tally | {"hyperparameters": group} for tally, group in zip(groups, manifest.groups, strict=True)],
         "engine": manifest.engine,
         "companions": list(manifest.companions),
         "extra": manifest.extra,

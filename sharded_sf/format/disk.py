@@ -36,9 +36,7 @@ def make_folder(folder: Path) -> None:
             sync(path.parent)
 
 
-def write_companions(
-    folder: Path, contents: Mapping[str, bytes], prefix: str = ""
-) -> dict[str, CompanionInfo]:
+def write_companions(folder: Path, contents: Mapping[str, bytes], prefix: str = "") -> dict[str, CompanionInfo]:
     for name, content in contents.items():
         write_synced(folder / (prefix + name), content)
     return {name: CompanionInfo(prefix + name, len(data), checksum(data)) for name, data in contents.items()}

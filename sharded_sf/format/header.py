@@ -68,9 +68,7 @@ def read_header_bytes(folder: Path, name: str, manifest: Manifest) -> bytes:
     expected = manifest.files[name]
     with about(folder / name), open_regular(folder / name) as file:
         if (size := os.fstat(file.fileno()).st_size) != expected.size:
-            raise CheckpointError(
-                f"has {size} bytes instead of {expected.size}: it is cut short, or from another save"
-            )
+            raise CheckpointError(f"has {size} bytes instead of {expected.size}: it is cut short, or from another save")
         prefix = file.read(8)
         length = int.from_bytes(prefix, "little")
         header = prefix + file.read(length) if length <= min(size, MAX_HEADER_BYTES) else b""

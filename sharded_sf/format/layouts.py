@@ -44,9 +44,7 @@ def rank_entries(pieces: Iterable[tuple[Piece, Mapping[str, str]]]) -> list[Entr
 
 def plan_ranks(tensors: Mapping[str, TensorInfo], ranks: int, save_id: str) -> Plan:
     """Lay the tensors end to end, each with all its slots, and cut the row into equal lengths."""
-    widths = {
-        name: sum(DTYPES[dtype].size for dtype in info.slots.values()) for name, info in tensors.items()
-    }
+    widths = {name: sum(DTYPES[dtype].size for dtype in info.slots.values()) for name, info in tensors.items()}
     total = sum(info.numel * widths[name] for name, info in tensors.items())
     held: list[list[tuple[Piece, Mapping[str, str]]]] = [[] for _ in range(ranks)]
     at = 0

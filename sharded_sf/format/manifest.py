@@ -5,7 +5,7 @@ import os
 import re
 import secrets
 import stat
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from math import prod
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
@@ -36,10 +36,11 @@ MAX_COMPANION_BYTES = 256 << 20
 MAX_CHUNK_BYTES = 4 << 20
 
 LAYOUTS = ("sharded", "consolidated")
-STORAGES = ("full", "lean", "compact", "plain")
+# What a tensor with state has at least, in each storage. One without state has only "weight".
+STORAGES = {"full": {"z", "x", "v"}, "lean": {"y", "d", "v"}, "compact": {"y", "d", "v"}, "plain": {"weight"}}
 KINDS = ("trainable", "frozen", "buffer", "rank_state")
-# For each kind of state, the slots that the model's value is read or worked out from.
-MODEL_SLOTS = (("weight",), ("x",), ("y", "d"))
+# These belong to the running optimizer, and are neither saved nor loaded.
+LIVE_GROUP_KEYS = ("params", "param_names", "storage", "train_mode")
 
 _PREFIX = b'{"checksum": "%s", '
 _PREFIX_BYTES = len(_PREFIX % (b"0" * 16))
@@ -77,12 +78,16 @@ class TensorInfo:
     @property
     def step(self) -> int:
         step = self.counters.get("step")
-        if isinstance(step, dict):  # torch's optimizers count in a tensor
-            step = step.get("values")
         return int(step) if isinstance(step, int | float) and 0 <= step < MAX_COUNT else 0
 
     def nbytes(self, slot: str) -> int:
         return self.numel * DTYPES[self.slots[slot]].size
+
+    def without_derived_x(self) -> "TensorInfo":
+        """A consolidated checkpoint has an x beside y and d, for the model's sake. It is no state."""
+        if self.model_slot == "x" and self.slots.keys() >= {"y", "d"}:
+            return replace(self, slots={slot: dtype for slot, dtype in self.slots.items() if slot != "x"})
+        return self
 
 
 class FileInfo(NamedTuple):
@@ -115,6 +120,10 @@ class Manifest:
     def step(self) -> int:
         """The most steps that any parameter has taken."""
         return max((tensor.step for tensor in self.tensors.values()), default=0)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes(slot) for tensor in self.tensors.values() for slot in tensor.slots)
 
     def encode(self) -> bytes:
         tensors = {name: _without_defaults(tensor) for name, tensor in self.tensors.items()}
@@ -192,8 +201,7 @@ def decode_manifest(encoded: bytes) -> Manifest:
         raise CheckpointError(f"not the manifest of a {FORMAT} checkpoint")
     if (version := expect_count(document.get("version"), "version")) != VERSION:
         raise CheckpointError(
-            f"format version {version} is not known to this release, which reads version {VERSION}; "
-            "upgrade sharded_sf"
+            f"format version {version} is not known to this release, which reads version {VERSION}; upgrade sharded_sf"
         )
     if encoded[:_PREFIX_BYTES] != _PREFIX % checksum(memoryview(encoded)[_PREFIX_BYTES:]).encode():
         raise CheckpointError("the checksum does not match: the file is damaged or was edited")
@@ -213,7 +221,7 @@ def decode_manifest(encoded: bytes) -> Manifest:
     )
     for name, record in _records(document, "tensors", MAX_TENSORS):
         with about(f"tensor {name}"):
-            manifest.tensors[name] = _decode_tensor(record, len(groups))
+            manifest.tensors[name] = _decode_tensor(record, manifest)
     for name, record in _records(document, "files", MAX_FILES):
         manifest.files[expect_file_name(name)] = FileInfo(
             expect_count(record.get("size"), "size"), expect(record.get("header_hash"), str, "header_hash")
@@ -246,7 +254,7 @@ def _without_defaults(tensor: TensorInfo) -> dict[str, Any]:
     return record | {key: value for key, value in optional.items() if value or value == 0}
 
 
-def _decode_tensor(record: dict[str, Any], groups: int) -> TensorInfo:
+def _decode_tensor(record: dict[str, Any], manifest: Manifest) -> TensorInfo:
     slots, group = expect(record.get("slots"), dict, "slots"), record.get("group")
     tensor = TensorInfo(
         kind=expect_choice(record.get("kind"), KINDS, "kind"),
@@ -254,13 +262,13 @@ def _decode_tensor(record: dict[str, Any], groups: int) -> TensorInfo:
         dtype=expect_choice(record.get("dtype"), DTYPES, "dtype"),
         slots={slot: expect_choice(dtype, DTYPES, "a slot's dtype") for slot, dtype in slots.items()},
         ties=[expect(tie, str, "a tie") for tie in expect(record.get("ties", []), list, "ties")],
-        group=None if group is None else expect_count(group, "group", groups - 1),
+        group=None if group is None else expect_count(group, "group", len(manifest.groups) - 1),
         counters=expect(record.get("counters", {}), dict, "counters"),
     )
     expect_count(tensor.numel, "the number of elements")
-    if not any(slots.keys() >= set(needed) for needed in MODEL_SLOTS):
-        raise CheckpointError("no slot holds its value")
-    if tensor.model_slot not in slots:
+    if slots.keys() != {"weight"} and (missing := STORAGES[manifest.storage] - slots.keys()):
+        raise CheckpointError(f"lacks the slots {', '.join(sorted(missing))}")
+    if tensor.model_slot not in tensor.without_derived_x().slots:
         expect_choice(slots["y"], ("float32", "float64"), "the dtype of y")
         expect_choice(slots["d"], (slots["y"], "float16"), "the dtype of d")
         beta1 = tensor.counters.get("beta1")
@@ -274,8 +282,7 @@ def _check_whole(manifest: Manifest) -> None:
         raise CheckpointError("save_id should be 16 hexadecimal digits")
     if not manifest.chunk_bytes or manifest.chunk_bytes % 8:
         raise CheckpointError("chunk_bytes should be a positive multiple of 8")
-    claimed = sum(tensor.nbytes(slot) for tensor in manifest.tensors.values() for slot in tensor.slots)
-    if claimed > (held := sum(file.size for file in manifest.files.values())):
+    if (claimed := manifest.nbytes) > (held := sum(file.size for file in manifest.files.values())):
         raise CheckpointError(f"the tensors take {claimed} bytes, but the files hold only {held}")
     companion_bytes = sum(companion.size for companion in manifest.companions.values())
     expect_count(companion_bytes, "the size of the companion files", MAX_COMPANION_BYTES)

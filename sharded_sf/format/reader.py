@@ -94,9 +94,7 @@ class Reader:
                         missing[key] = left
         for (name, slot), count in missing.items():
             if count > 0:
-                raise CheckpointError(
-                    f"{self.folder / MANIFEST}: no file has {count} elements of {name}.{slot}"
-                )
+                raise CheckpointError(f"{self.folder / MANIFEST}: no file has {count} elements of {name}.{slot}")
         return found
 
     def _row(self, stored: StoredPiece, file: int) -> _Row:
@@ -138,11 +136,7 @@ class Reader:
                     inside = chunk.is_flat and target.is_flat and low <= chunk.start and chunk.stop <= high
                     if not inside and not chunk.overlap(target):
                         continue
-                    values = (
-                        out[chunk.start - low : chunk.stop - low]
-                        if inside
-                        else np.empty(chunk.numel, out.dtype)
-                    )
+                    values = out[chunk.start - low : chunk.stop - low] if inside else np.empty(chunk.numel, out.dtype)
                     data, at = as_bytes(values).data, row.first_checksum + number * CHECKSUM_BYTES
                     _read_exactly(descriptor, data, row.at + number * chunk_bytes)
                     if xxhash.xxh3_64_digest(data) != self._checksums[at : at + CHECKSUM_BYTES]:

@@ -36,6 +36,6 @@ def verify_checkpoint(src: StrPath) -> Manifest:
         for slot, dtype in info.slots.items()
         for piece in parts(Piece.whole(name, info.shape), JOB_BYTES // DTYPES[dtype].size)
     )
-    with progress_bar("verify", sum(info.nbytes(s) for info in tensors.values() for s in info.slots)) as bar:
+    with progress_bar("verify", reader.manifest.nbytes) as bar:
         for_each(check, jobs)
     return reader.manifest

@@ -86,9 +86,7 @@ class _DataFile:
         size = DTYPES[entry.dtype].size
         values = read(entry.slot, entry.piece.part(low // size, high // size))
         if values.dtype != entry.dtype or values.nbytes != high - low:
-            raise CheckpointError(
-                f"{entry.key} came as {values.size} {values.dtype}, which is not as planned"
-            )
+            raise CheckpointError(f"{entry.key} came as {values.size} {values.dtype}, which is not as planned")
         data = as_bytes(values).data
         chunks = (data[at : at + self.chunk_bytes] for at in range(0, len(data), self.chunk_bytes))
         sums, first = b"".join(map(xxhash.xxh3_64_digest, chunks)), low // self.chunk_bytes * CHECKSUM_BYTES

@@ -108,9 +108,7 @@ def read_plainly(folder):
         with safetensors.safe_open(folder / name, "pt") as file:
             for key, piece in json.loads(file.metadata()["pieces"]).items():
                 box = slots[piece["name"], piece["slot"]]
-                for dim, (at, n) in enumerate(
-                    zip(piece.get("offset", ()), piece.get("size", ()), strict=True)
-                ):
+                for dim, (at, n) in enumerate(zip(piece.get("offset", ()), piece.get("size", ()), strict=True)):
                     box = box.narrow(dim, at, n)
                 flat = box.flatten()
                 flat[piece["start"] : piece["stop"]] = file.get_tensor(key).flatten()

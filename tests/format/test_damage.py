@@ -143,9 +143,7 @@ def test_limits(sample, monkeypatch):
 def test_the_limits_hold_a_trillion_parameters_on_16384_ranks():
     counters = {"step": 10**6, "warmup_step": 2000, "weight_sum": 0.1 + 0.2, "beta1": 0.95}
     expert = TensorInfo("trainable", (2048, 7168), "bfloat16", SLOTS["full"], [], 0, counters)
-    tensors = {
-        f"model.layers.{n // 1152}.mlp.experts.{n % 1152}.gate_proj.weight": expert for n in range(70_000)
-    }
+    tensors = {f"model.layers.{n // 1152}.mlp.experts.{n % 1152}.gate_proj.weight": expert for n in range(70_000)}
     state = TensorInfo("rank_state", (20_000,), "uint8", {"weight": "uint8"})
     tensors |= {rank_state_name(rank): state for rank in range(16_384)}
     files = {f"save-{'0' * 16}-rank-{n:05}.safetensors": FileInfo(10**9, "0" * 16) for n in range(16_384)}

@@ -1,0 +1,1 @@
+"""Saving and loading a live run, and importing other formats. The importers need no torch."""

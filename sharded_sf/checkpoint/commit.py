@@ -1,0 +1,99 @@
+"""The steps by which the ranks' files replace a checkpoint, such that a whole one is there at every moment."""
+
+import re
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from sharded_sf.checkpoint.ranks import Ranks
+from sharded_sf.format.convert import Contents
+from sharded_sf.format.disk import make_folder, sync, write_companions, write_synced
+from sharded_sf.format.errors import CheckpointError, about
+from sharded_sf.format.header import Entry
+from sharded_sf.format.layouts import is_file_of_a_save, rank_file_name, save_prefix
+from sharded_sf.format.manifest import FORMAT, MANIFEST, Manifest, open_regular, read_manifest
+from sharded_sf.format.writer import write_files
+
+_SHARED = "all ranks must save to the same folder on a shared file system"
+
+
+def write_and_commit(folder: Path, contents: Contents, entries: list[Entry], ranks: Ranks) -> None:
+    """Each rank gives its own view of the run, and the entries that it is to write."""
+    own, leader = contents.manifest, ranks.rank == 0
+    manifest = ranks.broadcast(own)
+    prefix = save_prefix(manifest.save_id)
+    draft = folder / (prefix + MANIFEST)  # also the sign by which ranks know that they share the folder
+    with ranks.together():
+        _check_agreement(own, manifest, entries)
+        if leader:
+            _check_replaceable(folder)
+            make_folder(folder)
+            write_synced(draft, b"")
+    try:
+        with ranks.together():
+            if not draft.exists():
+                raise CheckpointError(f"{folder} is not the folder that rank 0 is saving to: {_SHARED}")
+        with ranks.together():
+            plan = {rank_file_name(manifest.save_id, ranks.rank): entries}
+            files = write_files(folder, plan, contents.read, manifest)
+            sync(folder)
+        rank_states = {name: info for name, info in own.tensors.items() if not info.in_model}
+        receipts = ranks.gather((files, rank_states, sum(entry.nbytes for entry in entries)))
+        with ranks.together():
+            if leader:
+                manifest = replace(manifest, tensors=dict(manifest.tensors), ranks=ranks.size)
+                for files, rank_states, _ in receipts:
+                    manifest.files |= files
+                    manifest.tensors |= rank_states
+                _check_complete(folder, manifest, sum(nbytes for *_, nbytes in receipts))
+                manifest.companions = write_companions(folder, contents.companions, prefix)
+                _commit(folder, manifest, draft)
+    except CheckpointError:
+        if leader and draft.exists():  # not committed, and every rank has stopped writing
+            _remove(folder, {path.name for path in folder.glob(f"{prefix}*")})
+        raise
+
+
+def _check_agreement(own: Manifest, leaders: Manifest, entries: list[Entry]) -> None:
+    for name in dict.fromkeys(entry.piece.name for entry in entries):
+        ours, theirs = own.tensors[name], leaders.tensors.get(name)
+        # Compared as text, because a counter may be NaN.
+        if ours.in_model and repr(ours) != repr(theirs):
+            raise CheckpointError(f"the ranks disagree about {name}: rank 0 has {theirs}, and this one {ours}")
+
+
+def _check_replaceable(folder: Path) -> None:
+    if (folder / MANIFEST).exists():
+        with about(folder / MANIFEST), open_regular(folder / MANIFEST) as file:
+            start = file.read(256)
+            if start and not re.search(rf'"{FORMAT}"|"save_id"'.encode(), start):
+                raise CheckpointError("belongs to something else; save to another folder")
+
+
+def _check_complete(folder: Path, manifest: Manifest, written: int) -> None:
+    if written != manifest.nbytes:
+        raise CheckpointError(f"the ranks hold {written} bytes of a run that has {manifest.nbytes}")
+    if unseen := [name for name in manifest.files if not (folder / name).exists()]:
+        raise CheckpointError(f"rank 0 cannot see {folder / unseen[0]}: {_SHARED}")
+
+
+def _commit(folder: Path, manifest: Manifest, draft: Path) -> None:
+    earlier = {path.name for path in folder.iterdir() if is_file_of_a_save(path.name)}
+    with suppress(CheckpointError):  # there is none, or it is too damaged to name its files
+        earlier |= _files_of(read_manifest(folder))
+    write_synced(draft, manifest.encode())
+    with about(folder):
+        sync(folder)
+        draft.replace(folder / MANIFEST)
+        sync(folder)
+    _remove(folder, earlier - _files_of(manifest))
+
+
+def _files_of(manifest: Manifest) -> set[str]:
+    return {*manifest.files, *(companion.file for companion in manifest.companions.values())}
+
+
+def _remove(folder: Path, names: set[str]) -> None:
+    for name in names:
+        with suppress(OSError):  # it only takes up room, and the next save tries again
+            (folder / name).unlink()

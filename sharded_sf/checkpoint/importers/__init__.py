@@ -1,0 +1,62 @@
+"""Checkpoints of DeepSpeed and torch, converted without either library and without running their pickles."""
+
+from pathlib import Path
+
+from sharded_sf.checkpoint.importers.dcp import read_dcp
+from sharded_sf.checkpoint.importers.run import Run
+from sharded_sf.checkpoint.importers.state_dicts import read_state_dicts
+from sharded_sf.checkpoint.importers.translate import translate
+from sharded_sf.checkpoint.importers.zero import find_zero_folder, read_zero
+from sharded_sf.format.convert import DEFAULT_SHARD_SIZE, write_consolidated
+from sharded_sf.format.disk import check_destination
+from sharded_sf.format.errors import CheckpointError, about
+from sharded_sf.format.layouts import parse_size
+from sharded_sf.format.manifest import MANIFEST, StrPath
+
+_CONFIGS = ("config.json", "generation_config.json")
+
+
+def import_checkpoint(
+    src: StrPath,
+    dst: StrPath,
+    *,
+    names: StrPath | list[str] | None = None,
+    max_shard_size: int | str = DEFAULT_SHARD_SIZE,
+    overwrite: bool = False,
+) -> None:
+    """Write a consolidated checkpoint from ZeRO's own, a DCP folder, or `torch.save`d state dicts.
+
+    The optimizer may have been ours, `schedulefree`'s AdamW, or AdamW. `names` lists its parameters in
+    order, or is a file with one a line; it is needed only where `torch.save`d state leaves them in doubt.
+    """
+    source = Path(src)
+    if not source.exists():
+        raise CheckpointError(f"{src} does not exist")
+    max_bytes, folder = parse_size(max_shard_size), check_destination(dst, [src], overwrite)
+    if not (names is None or isinstance(names, list)):
+        names = _read_names(Path(names))
+    try:
+        contents = translate(_read_run(source, names))
+    except (AttributeError, LookupError, TypeError, ValueError, ArithmeticError, RecursionError) as error:
+        # A pickle can hold anything in any place, and these are the ways in which that shows.
+        raise CheckpointError(f"{src} is not laid out as its format requires: {error!r}") from error
+    contents.companions.update({name: (source / name).read_bytes() for name in _CONFIGS if (source / name).is_file()})
+    write_consolidated(contents, folder, max_bytes, "import")
+
+
+def _read_run(source: Path, names: list[str] | None) -> Run:
+    if (source / MANIFEST).exists():
+        raise CheckpointError(f"{source} is a sharded_sf checkpoint already")
+    if (source / ".metadata").exists() or any(source.glob("*.distcp")):
+        return read_dcp(source, names)
+    if zero_folder := find_zero_folder(source):
+        return read_zero(zero_folder)
+    return read_state_dicts(source, names)
+
+
+def _read_names(path: Path) -> list[str]:
+    with about(path):
+        try:
+            return path.read_text("utf-8-sig").split()
+        except UnicodeDecodeError:
+            raise CheckpointError("is not UTF-8 text") from None

@@ -1,0 +1,109 @@
+"""A saved run in terms that no longer depend on the format that it came in."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from math import prod
+from typing import Any, Self
+
+import numpy as np
+
+from sharded_sf.checkpoint.importers.pickles import DiskTensor
+from sharded_sf.format.arrays import copy_overlap, empty
+from sharded_sf.format.errors import CheckpointError
+from sharded_sf.pieces import Piece
+
+
+@dataclass(frozen=True)
+class Scattered:
+    """A tensor whose pieces lie in files. Each `DiskTensor` holds its piece's elements in order."""
+
+    shape: tuple[int, ...]
+    dtype: str
+    parts: tuple[tuple[Piece, DiskTensor], ...]
+
+    def __post_init__(self) -> None:
+        fits = all(piece.numel == disk.numel and disk.dtype == self.dtype for piece, disk in self.parts)
+        if not fits or sum(map(self.whole.overlap, (piece for piece, _ in self.parts))) != prod(self.shape):
+            raise CheckpointError(f"the saved parts do not make up a tensor of shape {self.shape}")
+
+    @classmethod
+    def of(cls, tensor: DiskTensor) -> Self:
+        return cls(tensor.shape, tensor.dtype, ((Piece.whole("", tensor.shape), tensor),))
+
+    @property
+    def whole(self) -> Piece:
+        return Piece.whole("", self.shape)
+
+    def read(self, target: Piece) -> np.ndarray:
+        out, (low, high), copied = empty(target.numel, self.dtype), target.span, 0
+        for piece, disk in self.parts:
+            first, last = piece.count_before(low), piece.count_before(high)
+            if first < last:
+                copy_overlap(piece.part(first, last), disk.read(first, last), target, out)
+                copied += piece.overlap(target)
+        if copied != target.numel:
+            raise CheckpointError(f"the saved parts of {target.name} overlap or leave a gap")
+        return out
+
+
+@dataclass
+class SavedTensor:
+    weight: Scattered  # the master, where there is one
+    dtype: str  # in the model
+    kind: str = "frozen"
+    ties: list[str] = field(default_factory=list)
+    group: int | None = None
+    state: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass
+class Run:
+    tensors: dict[str, SavedTensor]
+    groups: list[dict[str, Any]]
+    ranks: int = 1
+    engine: dict[str, Any] = field(default_factory=dict)
+    extra: dict[str, Any] = field(default_factory=dict)
+
+
+def plain(value: Any) -> Any:
+    """A value from a pickle as JSON, with a tensor of one element as a number; TypeError if it is not."""
+    if isinstance(value, DiskTensor):
+        value = Scattered.of(value)
+    if isinstance(value, Scattered) and value.whole.numel == 1 and value.dtype != "complex64":
+        return value.read(value.whole).item()
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    if isinstance(value, dict):
+        return {str(key): plain(item) for key, item in value.items()}
+    if value is None or isinstance(value, int | float | str):
+        return value
+    raise TypeError(f"a {type(value).__name__} stands where a plain value should")
+
+
+def plain_items(items: dict[Any, Any]) -> dict[str, Any]:
+    """The items that are JSON, such as a step count; not a generator's state, or an object."""
+    kept = {}
+    for key, value in items.items():
+        try:
+            kept[str(key)] = plain(value)
+        except TypeError:
+            continue
+    return kept
+
+
+def hyperparameters(group: dict[str, Any]) -> dict[str, Any]:
+    return plain_items({key: value for key, value in group.items() if key not in ("params", "param_names")})
+
+
+def without_wrappers(name: str) -> str:
+    """A tensor's name without what torch.compile, activation checkpointing and FSDP1 put into it."""
+    return re.sub(r"(?<![^.])(?:_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.", "", name)
+
+
+def own_names(names: Iterable[str]) -> dict[str, str]:
+    """Each name as the bare model has it. `module.` is DDP's only if every name starts with it."""
+    own = {name: without_wrappers(name) for name in names}
+    if all(name.startswith("module.") for name in own.values()):
+        return {saved: name.removeprefix("module.") for saved, name in own.items()}
+    return own

@@ -1,0 +1,162 @@
+"""The state of our optimizer, of `schedulefree`'s and of AdamW, as the slots and counters of a checkpoint."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import ml_dtypes
+import numpy as np
+
+from sharded_sf.checkpoint.importers.run import Run, SavedTensor, Scattered, plain
+from sharded_sf.format.arrays import read_model
+from sharded_sf.format.convert import Contents
+from sharded_sf.format.errors import CheckpointError, about, some_of
+from sharded_sf.format.manifest import LIVE_GROUP_KEYS, Manifest, TensorInfo
+from sharded_sf.format.parallel import JOB_BYTES, for_each, parts
+from sharded_sf.pieces import Piece
+from sharded_sf.rules.points import y_from_full
+from sharded_sf.rules.schedule_free import Counters
+
+Group = dict[str, Any]
+
+_OUR_SLOTS = ("z", "x", "y", "d", "v", "m")
+_SCHEDULEFREE_BOOKKEEPING = ("k", "weight_sum", "lr_max", "scheduled_lr", "foreach")
+
+
+class Slot(NamedTuple):
+    dtype: str
+    read: Callable[[Piece], np.ndarray]
+
+
+State = tuple[dict[str, Slot], Counters]
+
+
+def translate(run: Run) -> Contents:
+    first = run.groups[0]
+    if {"decoupling_c", "storage"} <= first.keys():
+        storage, translate_group, translate_state = first["storage"], _our_group, _our_state
+    elif {"k", "weight_sum", "train_mode", "warmup_steps", "betas"} <= first.keys():
+        storage, translate_group, translate_state = "full", _schedulefree_group, _schedulefree_state
+    elif {"betas", "eps"} <= first.keys():
+        storage, translate_group, translate_state = "full", _adamw_group, _adamw_state
+    else:
+        raise _unknown("settings", first)
+    groups = [{k: v for k, v in translate_group(group).items() if k not in LIVE_GROUP_KEYS} for group in run.groups]
+
+    tensors, slots = {}, {}
+    for name, tensor in run.tensors.items():
+        slots[name], counters = {"weight": Slot(tensor.weight.dtype, tensor.weight.read)}, {}
+        if tensor.state and tensor.group is not None:
+            with about(name):
+                slots[name], translated = translate_state(tensor, run.groups[tensor.group])
+            counters = translated._asdict()
+        dtypes = {key: slot.dtype for key, slot in slots[name].items()}
+        tensors[name] = TensorInfo(
+            tensor.kind, tensor.weight.shape, tensor.dtype, dtypes, tensor.ties, tensor.group, counters
+        )
+    manifest = Manifest(
+        ranks=run.ranks,
+        optimizer="RefinedSFAdamW",
+        storage=storage,
+        groups=groups,
+        engine=run.engine,
+        extra=run.extra,
+        tensors=tensors,
+    )
+    contents = Contents(manifest, lambda slot, piece: slots[piece.name][slot].read(piece), {})
+    if translate_state is _our_state:
+        _check_weights(run, contents)
+    return contents
+
+
+def _unknown(what: str, keys: dict[str, Any]) -> CheckpointError:
+    return CheckpointError(
+        f"an optimizer with the {what} {some_of(keys, 10)} is not RefinedSFAdamW, "
+        "schedulefree's AdamWScheduleFree or AdamW"
+    )
+
+
+def _state(tensor: SavedTensor, key: str) -> Scattered:
+    if (values := tensor.state[key]).shape != tensor.weight.shape:
+        raise CheckpointError(f"has the shape {tensor.weight.shape}, but its {key} has {values.shape}")
+    return values
+
+
+def _widened(values: Scattered, tensor: SavedTensor) -> Slot:
+    dtype = "float64" if tensor.weight.dtype == "float64" else "float32"
+    return Slot(dtype, lambda piece: values.read(piece).astype(dtype, copy=False))
+
+
+def _our_group(group: Group) -> Group:
+    return group
+
+
+def _our_state(tensor: SavedTensor, group: Group) -> State:
+    stored = {key: _state(tensor, key) for key in _OUR_SLOTS if key in tensor.state}
+    counters = Counters(*(plain(tensor.state[key]) for key in Counters._fields))
+    return {key: Slot(values.dtype, values.read) for key, values in stored.items()}, counters
+
+
+def _check_weights(run: Run, contents: Contents) -> None:
+    """Our state says what the weights are, in either mode. If they differ, two saves were mixed."""
+
+    def check(piece: Piece) -> None:
+        info, weight = contents.manifest.tensors[piece.name], run.tensors[piece.name].weight.read(piece)
+        x = read_model(contents.read, info, piece)
+        if "y" in info.slots:
+            y = contents.read("y", piece)
+        else:
+            y = y_from_full(contents.read("z", piece), x, x.dtype.type(1 - info.counters["beta1"]))
+        spacing, weight = ml_dtypes.finfo(weight.dtype), weight.astype(x.dtype)
+        rounding = {"rtol": float(spacing.eps), "atol": float(spacing.tiny), "equal_nan": True}
+        if not any(np.allclose(weight, point, **rounding) for point in (y, x)):
+            raise CheckpointError(
+                f"the weight {piece.name} is neither the x nor the y of its optimizer state: "
+                "the two are from different saves, or list the parameters in different orders"
+            )
+
+    trained = ((name, info) for name, info in contents.manifest.tensors.items() if info.counters)
+    for_each(
+        check,
+        (part for name, info in trained for part in parts(Piece.whole(name, info.shape), JOB_BYTES // 8)),
+    )
+
+
+def _schedulefree_group(group: Group) -> Group:
+    kept = {key: value for key, value in group.items() if key not in _SCHEDULEFREE_BOOKKEEPING}
+    return {"inner_momentum": 0.0} | kept | {"decoupling_c": None}
+
+
+def _schedulefree_state(tensor: SavedTensor, group: Group) -> State:
+    if not {"z", "exp_avg_sq"} <= tensor.state.keys() <= {"z", "exp_avg_sq", "exp_avg", "x", "y"}:
+        raise _unknown("state", tensor.state)
+    renamed = {"z": "z", "x": "x", "exp_avg_sq": "v", "exp_avg": "m"}
+    slots = {ours: _widened(_state(tensor, key), tensor) for key, ours in renamed.items() if key in tensor.state}
+    weight, beta1 = _widened(tensor.weight, tensor), group["betas"][0]
+
+    def x_from_y(piece: Piece) -> np.ndarray:
+        y = weight.read(piece).astype(np.float64)
+        return (y + (1 - 1 / beta1) * (slots["z"].read(piece) - y)).astype(weight.dtype)
+
+    if "x" not in slots:
+        if group["train_mode"] and not beta1:
+            raise CheckpointError("x cannot be recovered from y and z where beta1 is 0")
+        slots["x"] = Slot(weight.dtype, x_from_y) if group["train_mode"] else weight
+    return slots, Counters(group["k"], group["k"], float(group["weight_sum"]), beta1)
+
+
+def _adamw_group(group: Group) -> Group:
+    """What AdamW has no word for, such as the warm-up and C, is left to the optimizer that loads it."""
+    if group.get("maximize"):
+        raise CheckpointError("the optimizer was maximizing, which RefinedSFAdamW cannot do")
+    if group["weight_decay"] and not group.get("decoupled_weight_decay", True):
+        raise CheckpointError("the optimizer is Adam with an L2 penalty, whose weight_decay is not AdamW's")
+    return {key: group[key] for key in ("lr", "betas", "eps", "weight_decay")}
+
+
+def _adamw_state(tensor: SavedTensor, group: Group) -> State:
+    if tensor.state.keys() - {"step", "max_exp_avg_sq"} != {"exp_avg", "exp_avg_sq"}:
+        raise _unknown("state", tensor.state)
+    weight = _widened(tensor.weight, tensor)
+    step = plain(tensor.state["step"]) if "step" in tensor.state else group["step"]  # apex counts by group
+    slots = {"z": weight, "x": weight, "v": _widened(_state(tensor, "exp_avg_sq"), tensor)}
+    return slots, Counters(step=int(step), beta1=group["betas"][0])

@@ -1,0 +1,132 @@
+"""A running model and optimizer, in the terms of a checkpoint. This is where torch meets numpy."""
+
+import json
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from math import prod
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from sharded_sf.engines import engine_of
+from sharded_sf.engines.names import Names
+from sharded_sf.format.arrays import as_bytes, empty
+from sharded_sf.format.dtypes import DTYPES
+from sharded_sf.format.errors import CheckpointError, about, expect_choice
+from sharded_sf.format.manifest import LIVE_GROUP_KEYS, Manifest, TensorInfo
+from sharded_sf.optim.engine import Shard, Span
+from sharded_sf.optim.slots import slots_of
+from sharded_sf.pieces import Piece
+
+
+def dtype_name(dtype: torch.dtype | np.dtype) -> str:
+    return expect_choice(str(dtype).removeprefix("torch."), DTYPES, "the dtype")
+
+
+def to_numpy(flat: torch.Tensor) -> np.ndarray:
+    """A view, for a contiguous tensor on the host."""
+    if not flat.numel():
+        return empty(0, dtype_name(flat.dtype))
+    dense = flat.cpu().contiguous().as_strided(flat.shape, (1,))  # one element may have any stride
+    return dense.view(torch.uint8).numpy().view(dtype_name(flat.dtype))
+
+
+def to_torch(flat: np.ndarray) -> torch.Tensor:
+    dtype = getattr(torch, dtype_name(flat.dtype))
+    return torch.from_numpy(as_bytes(flat)).view(dtype) if flat.size else torch.empty(0, dtype=dtype)
+
+
+def as_json(value: Any, what: str) -> Any:
+    """A copy as it will read back. A tensor or a numpy value of one element becomes a number."""
+
+    def number(item: Any) -> Any:
+        if isinstance(item, torch.Tensor | np.ndarray | np.generic) and prod(item.shape) == 1:
+            return item.item()
+        raise TypeError(f"it holds a {type(item).__name__}")
+
+    try:
+        return json.loads(json.dumps(value, default=number))
+    except (TypeError, ValueError) as error:
+        raise CheckpointError(f"{what} cannot be saved as JSON: {error}") from None
+
+
+class Held(NamedTuple):
+    """A piece of the model on this rank."""
+
+    shard: Shard
+    span: Span
+
+    @property
+    def piece(self) -> Piece:
+        return self.span.piece
+
+    def start_of(self, part: Piece) -> int:
+        """Where a part of the piece begins among the shard's elements."""
+        return self.span.offset + self.piece.count_before(part.span[0])
+
+
+class LiveRun:
+    """Several threads may `read` and `write`; they take turns, because kernels and devices expect one."""
+
+    def __init__(self, model: Any, optimizer: Any) -> None:
+        self.engine = engine_of(model, optimizer)
+        self.slots = slots_of(self.engine)
+        self.optimizer_name = type(self.engine.optimizer).__name__
+        self.groups = self.engine.optimizer.param_groups
+        self.engine.release()
+        self.shards = [*self.engine.shards(), *self.engine.fixed()]
+        self.held: dict[str, list[Held]] = {}
+        for shard in self.shards:
+            for span in shard.spans:
+                self.held.setdefault(span.piece.name, []).append(Held(shard, span))
+        self.ties: dict[str, list[str]] = {name: [] for name in self.held}
+        for tie, name in self.engine.ties().items():
+            self.ties[name].append(tie)
+        self._turn = threading.Lock()
+        on_accelerator = any(shard.tensor.device.type != "cpu" for shard in self.shards)
+        self._device = torch.accelerator.current_device_index() if on_accelerator else None
+
+    def describe(self) -> Manifest:
+        """The manifest of a save made now, as yet without files."""
+        buffers = set(Names.of(self.engine.module).buffers.values())
+        tensors = {}
+        for name, ((shard, span), *_) in self.held.items():
+            kind = "trainable" if shard.group is not None else "buffer" if name in buffers else "frozen"
+            with about(name):
+                slots = {slot: dtype_name(dtype) for slot, dtype in self.slots.dtypes(shard).items()}
+                shape, dtype, counters = tuple(span.piece.shape), dtype_name(span.dtype), self.slots.counters(shard)
+            tensors[name] = TensorInfo(kind, shape, dtype, slots, self.ties[name], shard.group, counters)
+        groups = [
+            {key: as_json(value, f"the group's {key!r}") for key, value in group.items() if key not in LIVE_GROUP_KEYS}
+            for group in self.groups
+        ]
+        return Manifest(
+            optimizer=self.optimizer_name,
+            storage=self.slots.storage,
+            groups=groups,
+            engine=as_json(self.engine.counters(), "the engine's counters"),
+            tensors=tensors,
+        )
+
+    def read(self, slot: str, part: Piece) -> np.ndarray:
+        held = next(held for held in self.held[part.name] if held.piece.overlap(part))
+        start = held.start_of(part)
+        with self._my_turn():
+            return to_numpy(self.slots.read(held.shard, slot, start, start + part.numel))
+
+    def write(self, held: Held, part: Piece, values: Mapping[str, np.ndarray], storage: str) -> None:
+        tensors = {slot: to_torch(array) for slot, array in values.items()}
+        with self._my_turn():
+            self.slots.write(held.shard, held.start_of(part), tensors, storage)
+
+    def synchronize(self) -> None:
+        """Other threads use the device's default stream, which does not wait for the caller's."""
+        if self._device is not None:
+            torch.accelerator.synchronize()
+
+    @contextmanager
+    def _my_turn(self) -> Iterator[None]:
+        with self._turn, torch.no_grad(), torch.accelerator.device_index(self._device):
+            yield

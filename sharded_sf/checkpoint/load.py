@@ -1,0 +1,170 @@
+"""Loading into a live run: every rank verifies what it needs, the ranks agree, and only then is it copied."""
+
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from sharded_sf.checkpoint.live import Held, LiveRun
+from sharded_sf.checkpoint.matching import Sources, check_state, match_groups, match_tensors
+from sharded_sf.checkpoint.ordinary import open_ordinary_model
+from sharded_sf.checkpoint.rank_state import decode_rank_state
+from sharded_sf.checkpoint.ranks import Ranks
+from sharded_sf.checkpoint.save import finish_saves
+from sharded_sf.format.arrays import Read, read_model
+from sharded_sf.format.errors import CheckpointError, about
+from sharded_sf.format.header import read_header_bytes
+from sharded_sf.format.manifest import MANIFEST, Manifest, StrPath, TensorInfo, rank_state_name, read_manifest
+from sharded_sf.format.parallel import JOB_BYTES, for_each, parts
+from sharded_sf.format.reader import Reader, read_companions
+from sharded_sf.pieces import Piece
+
+_PART = JOB_BYTES // 8  # elements of each slot that a thread holds at a time
+# How torch's optimizers compute is a choice for the machine that runs them, not a hyperparameter.
+_KERNEL_CHOICES = ("foreach", "fused", "capturable", "differentiable")
+
+
+def load_checkpoint(path: StrPath, model: Any, optimizer: Any) -> Any:
+    """Continue the run saved at `path`, by any engine on any number of ranks, and return its `extra`.
+
+    Call it on every rank. The hyperparameters become the checkpoint's; the storage and the mode stay the
+    optimizer's. If the checkpoint is damaged or does not fit, all ranks raise and nothing has changed.
+    """
+    finish_saves()
+    ranks, live = Ranks(), LiveRun(model, optimizer)
+    manifest = _agreed_manifest(path, ranks)
+    with ranks.together():
+        with about(path):
+            sources = match_tensors(live, manifest.tensors)
+            check_state(live, manifest, sources)
+            settings = match_groups(live, manifest, sources)
+        read = _verified(Path(path), manifest, live, sources, ranks, lambda info: list(info.slots))
+        _check_copies(live, manifest.tensors, sources, read)
+    with live.slots.loading(), ranks.together():
+        for number, saved in settings.items():
+            _set_hyperparameters(live.groups[number], saved)
+        for shard in live.shards:
+            if shard.spans:
+                info = manifest.tensors[sources[shard.spans[0].piece.name][0]]
+                dtypes = {slot: getattr(torch, dtype) for slot, dtype in info.slots.items()}
+                live.slots.reset(shard, dtypes, info.counters)
+        _copy(live, manifest.tensors, sources, read, manifest.storage)
+        live.engine.load_counters(manifest.engine)
+    return manifest.extra
+
+
+def load_weights(source: StrPath | Mapping[str, torch.Tensor], model: Any, optimizer: Any) -> None:
+    """Start afresh from a model: z = x = its weights, with no other state. Call it on every rank.
+
+    `source` is a checkpoint, whose x is taken; a safetensors file, or a folder as `save_pretrained` writes
+    it; or a state dict. The optimizer keeps its own hyperparameters.
+    """
+    finish_saves()
+    ranks, live = Ranks(), LiveRun(model, optimizer)
+    folder = None if isinstance(source, Mapping) else Path(source)
+    is_checkpoint = any(ranks.gather(folder is not None and (folder / MANIFEST).exists()))
+    manifest = _agreed_manifest(folder, ranks) if folder and is_checkpoint else None
+    with ranks.together():
+        if not manifest:
+            tensors, read = open_ordinary_model(source)
+        with about(folder or "the state dict"):
+            sources = match_tensors(live, manifest.tensors if manifest else tensors)
+        if folder and manifest:
+            tensors, read = manifest.tensors, _verified(folder, manifest, live, sources, ranks, _model_slots)
+        _check_copies(live, tensors, sources, read)
+    with live.slots.loading(), ranks.together():
+        for shard in live.shards:
+            live.slots.reset(shard, {"weight": shard.tensor.dtype}, {})
+        _copy(live, tensors, sources, read, storage=None)
+
+
+def load_rank_state(path: StrPath, rank: int | None = None) -> Any:
+    """What this rank gave as `rank_state`: None if nothing, or if another number of ranks saved.
+
+    With `rank`, what that rank gave, whatever the number is now. No other rank need call it.
+    """
+    manifest, ranks = read_manifest(path), Ranks()
+    if rank is None and manifest.ranks != ranks.size:
+        return None
+    rank = ranks.rank if rank is None else rank
+    if (name := rank_state_name(rank)) not in manifest.tensors:
+        return None
+    whole = Piece.whole(name, manifest.tensors[name].shape)
+    reader = Reader(path, manifest, {(name, "weight"): [whole]}, near=(rank + 0.5) / manifest.ranks)
+    return decode_rank_state(reader.read("weight", whole).tobytes())
+
+
+def _agreed_manifest(path: StrPath, ranks: Ranks) -> Manifest:
+    with ranks.together():
+        manifest = read_manifest(path)
+    if len(set(ranks.gather(manifest.save_id))) > 1:
+        raise CheckpointError(f"the ranks see different saves at {path}; they need a shared file system")
+    return manifest
+
+
+def _model_slots(info: TensorInfo) -> list[str]:
+    return [info.model_slot] if info.model_slot in info.slots else ["y", "d"]
+
+
+def _verified(
+    folder: Path,
+    manifest: Manifest,
+    live: LiveRun,
+    sources: Sources,
+    ranks: Ranks,
+    slots_of: Callable[[TensorInfo], list[str]],
+) -> Read:
+    """Check this rank's pieces, and its share of what belongs to no piece. The data is read and dropped."""
+    pieces = {
+        source: [held.piece.renamed(source) for held in live.held[name]] for name in sources for source in sources[name]
+    }
+    rank_states = [name for name, info in manifest.tensors.items() if not info.in_model]
+    pieces |= {
+        name: [Piece.whole(name, manifest.tensors[name].shape)] for name in rank_states[ranks.rank :: ranks.size]
+    }
+    wanted = {(name, slot): pieces[name] for name in pieces for slot in slots_of(manifest.tensors[name])}
+    for name in list(manifest.files)[ranks.rank :: ranks.size]:
+        read_header_bytes(folder, name, manifest)
+    if ranks.rank == 0:
+        read_companions(folder, manifest)
+    reader = Reader(folder, manifest, wanted, near=(ranks.rank + 0.5) / ranks.size)
+    jobs = ((slot, part) for (_, slot), held in wanted.items() for piece in held for part in parts(piece, _PART))
+    for_each(lambda job: reader.read(*job), jobs)
+    return reader.read
+
+
+def _check_copies(live: LiveRun, tensors: Mapping[str, TensorInfo], sources: Sources, read: Read) -> None:
+    for name, copies in sources.items():
+        for _, part in _parts_of(live, name) if len(copies) > 1 else ():
+            if len({read_model(read, tensors[copy], part.renamed(copy)).tobytes() for copy in copies}) > 1:
+                raise CheckpointError(f"{' and '.join(copies)} are tied in the model, but were saved unequal")
+
+
+def _parts_of(live: LiveRun, name: str) -> Iterator[tuple[Held, Piece]]:
+    return ((held, part) for held in live.held[name] for part in parts(held.piece, _PART))
+
+
+def _copy(live: LiveRun, tensors: Mapping[str, TensorInfo], sources: Sources, read: Read, storage: str | None) -> None:
+    """Copy the slots of `storage`, or with None the model alone."""
+
+    def copy(job: tuple[Held, Piece]) -> None:
+        held, part = job
+        saved = part.renamed(sources[part.name][0])
+        info = tensors[saved.name]
+        if storage and held.shard.group is not None:
+            live.write(held, part, {slot: read(slot, saved) for slot in info.without_derived_x().slots}, storage)
+        else:
+            live.write(held, part, {"weight": read_model(read, info, saved)}, "plain")
+
+    live.synchronize()
+    for_each(copy, (job for name in sources for job in _parts_of(live, name)))
+    live.synchronize()
+
+
+def _set_hyperparameters(group: dict[str, Any], saved: dict[str, Any]) -> None:
+    for key, value in saved.items():
+        if isinstance(group.get(key), torch.Tensor):
+            group[key].fill_(value)
+        elif key not in _KERNEL_CHOICES:
+            group[key] = tuple(value) if isinstance(group.get(key), tuple) and isinstance(value, list) else value

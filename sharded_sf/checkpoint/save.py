@@ -1,0 +1,164 @@
+"""Saving a live run."""
+
+import copy
+import logging
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from sharded_sf.checkpoint.commit import write_and_commit
+from sharded_sf.checkpoint.live import LiveRun, as_json
+from sharded_sf.checkpoint.rank_state import encode_rank_state
+from sharded_sf.checkpoint.ranks import Ranks
+from sharded_sf.format.arrays import Read, empty
+from sharded_sf.format.convert import Contents
+from sharded_sf.format.errors import CheckpointError, about, expect_count
+from sharded_sf.format.header import Entry
+from sharded_sf.format.layouts import INDEX_SUFFIX, rank_entries
+from sharded_sf.format.manifest import (
+    MAX_COMPANION_BYTES,
+    Manifest,
+    StrPath,
+    TensorInfo,
+    expect_companion_name,
+    rank_state_name,
+)
+from sharded_sf.format.parallel import JOB_BYTES, for_each, parts
+from sharded_sf.pieces import Piece
+
+_SMALLEST_SHARE = 1 << 16  # elements; replicas take turns at smaller tensors, rather than split them
+_in_flight: list["PendingSave"] = []
+
+
+class PendingSave:
+    """A save that may still be writing. Every rank has its own, and they all end alike."""
+
+    def __init__(self, write: Callable[[], None] | None = None) -> None:
+        self._failure: Exception | None = None
+        self._thread = threading.Thread(target=self._run, args=(write,), name="save_checkpoint")
+        if write:
+            _in_flight.append(self)
+            self._thread.start()
+
+    def done(self) -> bool:
+        """Whether `wait` would return at once on this rank."""
+        return not self._thread.is_alive()
+
+    def wait(self) -> None:
+        """Return when the checkpoint is whole on disk. Raise if the save failed on any rank."""
+        if self in _in_flight:
+            self._thread.join()
+            _in_flight.remove(self)
+        if self._failure:
+            raise self._failure
+
+    def _run(self, write: Callable[[], None]) -> None:
+        try:
+            write()
+        except Exception as error:
+            logging.getLogger(__name__).error("The checkpoint was not saved: %s", error)
+            self._failure = error
+
+
+def finish_saves() -> None:
+    """Wait for the save in the background, if there is one, and raise its error if nobody has seen that."""
+    for pending in list(_in_flight):
+        pending.wait()
+
+
+def save_checkpoint(
+    path: StrPath,
+    model: Any,
+    optimizer: Any,
+    extra: Any = None,
+    *,
+    rank_state: Any = None,
+    files: Mapping[str, bytes | StrPath] | None = None,
+    blocking: bool = True,
+) -> PendingSave:
+    """Save the whole run to the folder `path`, replacing atomically any checkpoint there. Call on every rank.
+
+    Args:
+        extra: rank 0's is kept, as JSON, and `load_checkpoint` returns it.
+        rank_state: this rank's own, for `load_rank_state`: JSON, tuples, bytes, arrays and tensors.
+        files: small files by name, as contents or paths. Rank 0's are kept, and exported with the model.
+        blocking: if False, return once the state is copied to host memory, and write in the background.
+    """
+    finish_saves()
+    ranks, folder, live = Ranks(), Path(path).absolute(), LiveRun(model, optimizer)
+    live.slots.prepare_save()
+    with ranks.together():
+        live.synchronize()
+        manifest, companions = live.describe(), {}
+        if ranks.rank == 0:
+            manifest.extra = as_json(extra, "extra")
+            companions = _model_configs(live.engine.module) | _read_files(files or {})
+        entries, read = rank_entries(_share_of(live, manifest)), live.read
+        if rank_state is not None:
+            read = _add_rank_state(rank_state_name(ranks.rank), rank_state, manifest, entries, read)
+        contents = Contents(manifest, read if blocking else _copy_to_host(entries, read), companions)
+    if not blocking:
+        return PendingSave(partial(write_and_commit, folder, contents, entries, ranks.for_background()))
+    write_and_commit(folder, contents, entries, ranks)
+    return PendingSave()
+
+
+def _share_of(live: LiveRun, manifest: Manifest) -> Iterator[tuple[Piece, Mapping[str, str]]]:
+    """What this rank writes. Replicas split each piece, each time starting with the next replica."""
+    for turn, name in enumerate(sorted(live.held)):
+        for shard, span in live.held[name]:
+            if shard.replica < shard.replicas:
+                width = max(_SMALLEST_SHARE, -(-span.piece.numel // shard.replicas))
+                start = (shard.replica - turn) % shard.replicas * width
+                yield span.piece.part(start, start + width), manifest.tensors[name].slots
+
+
+def _add_rank_state(name: str, state: Any, manifest: Manifest, entries: list[Entry], read: Read) -> Read:
+    encoded = np.frombuffer(encode_rank_state(state), np.uint8)
+    info = manifest.tensors[name] = TensorInfo("rank_state", encoded.shape, "uint8", {"weight": "uint8"})
+    entries += rank_entries([(Piece.whole(name, info.shape), info.slots)])
+    return lambda slot, part: encoded[part.start : part.stop] if part.name == name else read(slot, part)
+
+
+def _copy_to_host(entries: list[Entry], read: Read) -> Read:
+    copies: dict[tuple[str, str], list[tuple[Piece, np.ndarray]]] = {}
+    for _, slot, piece, dtype in entries:
+        copies.setdefault((piece.name, slot), []).append((piece, empty(piece.numel, dtype)))
+
+    def view(slot: str, part: Piece) -> np.ndarray:
+        piece, values = next(pair for pair in copies[part.name, slot] if pair[0].overlap(part))
+        return values[piece.count_before(part.span[0]) :][: part.numel]
+
+    jobs = ((entry.slot, part) for entry in entries for part in parts(entry.piece, JOB_BYTES // 4))
+    for_each(lambda job: np.copyto(view(*job), read(*job), casting="no"), jobs)
+    return view
+
+
+def _model_configs(module: torch.nn.Module) -> dict[str, bytes]:
+    """The configs of a `transformers` model, as its `save_pretrained` would write them."""
+    configs = {}
+    for name in ("config", "generation_config"):
+        if not hasattr(getattr(module, name, None), "to_json_string"):
+            continue
+        config = copy.deepcopy(getattr(module, name))
+        if name == "config":  # FSDP2 gives the model a subclass
+            config.architectures = [type(module).__name__.removeprefix("FSDP")]
+        configs[f"{name}.json"] = config.to_json_string().encode()
+    return configs
+
+
+def _read_files(files: Mapping[str, bytes | StrPath]) -> dict[str, bytes]:
+    sizes = (len(file) if isinstance(file, bytes) else Path(file).stat().st_size for file in files.values())
+    expect_count(sum(sizes), "the size of `files`", MAX_COMPANION_BYTES)
+    contents = {}
+    for name, file in files.items():
+        if expect_companion_name(name).endswith(INDEX_SUFFIX):
+            raise CheckpointError(f"{name} cannot be among `files`: a conversion writes its own index")
+        with about(name):
+            contents[name] = file if isinstance(file, bytes) else Path(file).read_bytes()
+    return contents
