@@ -1,0 +1,134 @@
+"""Where each of DeepSpeed's optimizer wrappers keeps the master weights, and how they reach the model."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from itertools import accumulate
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from sharded_sf.engines.deepspeed import fused
+from sharded_sf.engines.deepspeed.base import DeepSpeed
+from sharded_sf.optim.engine import Shard, Span
+from sharded_sf.pieces import Piece
+
+
+class HalfStage0(DeepSpeed):
+    """Stage 0 in bf16 or fp16: every rank has a master for each weight."""
+
+    def shards(self) -> list[Shard]:
+        names = self.names().parameters
+        return [
+            replace(self.shard(param, names[param]), tensor=master, group=index)
+            for index, param, master in self._pairs()
+        ]
+
+    def publish(self) -> None:
+        for _, param, master in self._pairs():
+            param.data.copy_(master)
+
+    def adopt(self, fused_step: bool) -> None:
+        # While it starts, DeepSpeed takes a step with zero gradients at the real rate. Take it back.
+        states = list(self.optimizer.state.values())
+        moments = [state[slot] for state in states for slot in state.keys() & {"m", "v"}]
+        only_that = not self.engine.global_steps and all(state["step"] == 1 for state in states)
+        if only_that and not any(moment.any() for moment in moments):
+            self.optimizer.state.clear()
+            self.zero.refresh_fp32_params()
+        super().adopt(fused_step)
+
+    def _pairs(self) -> Iterable[tuple[int, torch.Tensor, torch.Tensor]]:
+        for index, pair in enumerate(zip(self.zero.fp16_groups, self.zero.fp32_groups, strict=True)):
+            yield from ((index, param, master) for param, master in zip(*pair, strict=True))
+
+
+class FlatGroups(DeepSpeed):
+    """Each group's weights lie end to end, and each rank has the master of an equal stretch."""
+
+    sharded = True
+
+    def publish(self) -> None:
+        self.zero.update_lp_params()
+
+    def _partition(
+        self, index: int, master: torch.Tensor, params: Sequence[torch.Tensor], offsets: Iterable[int]
+    ) -> Shard:
+        names = self.names().parameters
+        first = dist.get_rank(self.zero.real_dp_process_group[index]) * master.numel()
+        spans = []
+        for param, offset in zip(params, offsets, strict=False):
+            start, stop = (min(max(end - offset, 0), param.numel()) for end in (first, first + master.numel()))
+            piece = Piece.flat(names[param], tuple(param.shape), start, stop)
+            spans.append(Span(offset + start - first if piece.numel else 0, piece, param.dtype))
+        return Shard(master, tuple(spans), index)
+
+
+class BF16Stage1(FlatGroups):
+    """Stage 1 with bf16 weights and fp32 accumulation."""
+
+    def shards(self) -> list[Shard]:
+        groups = zip(self.zero.fp32_groups_flat_partition, self.zero.bf16_groups, strict=True)
+        return [
+            self._partition(index, master, params, accumulate(map(torch.numel, params), initial=0))
+            for index, (master, params) in enumerate(groups)
+        ]
+
+
+class Stage1And2(FlatGroups):
+    def shards(self) -> list[Shard]:
+        # Not from `_hp_mapping`, which ignores the order that round_robin_gradients gives the weights.
+        zero = self.zero
+        layouts = (
+            zero.single_partition_of_fp32_groups,
+            zero.round_robin_bit16_groups,
+            zero.round_robin_bit16_offsets,
+        )
+        return [self._partition(index, *layout) for index, layout in enumerate(zip(*layouts, strict=True))]
+
+    def adopt(self, fused_step: bool) -> None:
+        super().adopt(fused_step)
+        if fused_step:
+            fused.install(self.zero, fused.stage_1_and_2_step)
+
+
+class Stage3(DeepSpeed):
+    """Each weight is cut into equal parts. A rank's parts lie end to end in one master for each sub-group."""
+
+    sharded = True
+
+    def shards(self) -> list[Shard]:
+        zero, names = self.zero, self.names().parameters
+        shards = []
+        for index, (master, params) in enumerate(zip(zero.fp32_partitioned_groups_flat, zero.fp16_groups, strict=True)):
+            offsets = accumulate((param.partition_numel() for param in params), initial=0)
+            spans = [_part(param, names[param], offset) for param, offset in zip(params, offsets, strict=False)]
+            shards.append(Shard(master, tuple(spans), zero.sub_group_to_group_id[index]))
+        return shards
+
+    def shard(self, tensor: torch.Tensor, name: str) -> Shard:
+        part = getattr(tensor, "ds_tensor", None)
+        return super().shard(tensor, name) if part is None else Shard(part, (_part(tensor, name, 0),))
+
+    def release(self) -> None:
+        self.zero._partition_all_parameters()
+
+    def publish(self) -> None:
+        zero = self.zero
+        for index in range(len(zero.fp16_groups)):
+            zero._reassign_or_swap_out_partitioned_parameters(index)
+        for param in self.module.parameters():
+            param.ds_secondary_tensor = None  # hpZ's copy; DeepSpeed's own method skips frozen weights
+        if zero.persistent_parameters:
+            zero.persistent_parameters[0].all_gather(zero.persistent_parameters)
+
+    def adopt(self, fused_step: bool) -> None:
+        super().adopt(fused_step)
+        if fused_step:
+            fused.install(self.zero, fused.stage_3_step)
+
+
+def _part(param: Any, name: str, offset: int) -> Span:
+    size, rank = param.partition_numel(), dist.get_rank(param.ds_process_group)
+    start, stop = min(rank * size, param.ds_numel), min((rank + 1) * size, param.ds_numel)
+    return Span(offset, Piece.flat(name, tuple(param.ds_shape), start, stop), param.dtype)

@@ -1,0 +1,59 @@
+"""A model's tensors under its own names, whatever has been wrapped around it or its parts."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch.nn import Module
+
+# By class, not by prefix: a model may well have a child of its own that is called "module".
+_WRAPPERS = {
+    "ActivationWrapper": "_checkpoint_wrapped_module",
+    "DataParallel": "module",
+    "DeepSpeedEngine": "module",
+    "DistributedDataParallel": "module",
+    "FullyShardedDataParallel": "_fsdp_wrapped_module",
+    "OptimizedModule": "_orig_mod",
+}
+
+
+def layers(model: Module) -> Iterator[Module]:
+    """The wrappers around a module from the outside in, and then the module."""
+    yield model
+    for kind in type(model).__mro__:
+        if kind.__name__ in _WRAPPERS:
+            yield from layers(getattr(model, _WRAPPERS[kind.__name__]))
+            return
+
+
+def bare_module(model: Module) -> Module:
+    return list(layers(model))[-1]
+
+
+def named_modules(model: Module, prefix: str = "") -> Iterator[tuple[str, Module]]:
+    """Each bare module with the prefix of its tensors' names. A shared module comes once for each name."""
+    module = bare_module(model)
+    yield prefix, module
+    for name, child in module._modules.items():
+        if child is not None:
+            yield from named_modules(child, f"{prefix}{name}.")
+
+
+@dataclass
+class Names:
+    """What `state_dict()` holds. A shared tensor goes by its first name, and `ties` has the others."""
+
+    parameters: dict[torch.Tensor, str]
+    buffers: dict[torch.Tensor, str]
+    ties: dict[str, str]
+
+    @classmethod
+    def of(cls, model: Module) -> "Names":
+        names = cls({}, {}, {})
+        for prefix, module in named_modules(model):
+            kept = {name: t for name, t in module._buffers.items() if name not in module._non_persistent_buffers_set}
+            for found, tensors in (names.parameters, module._parameters), (names.buffers, kept):
+                for name, tensor in tensors.items():
+                    if tensor is not None and (first := found.setdefault(tensor, prefix + name)) != prefix + name:
+                        names.ties[prefix + name] = first
+        return names

@@ -1,0 +1,45 @@
+"""One process, or DDP: every rank holds everything. The other engines say how they differ from this."""
+
+from dataclasses import replace
+
+import torch
+import torch.distributed as dist
+
+from sharded_sf.engines.names import Names
+from sharded_sf.optim.engine import Engine, Shard, Span
+from sharded_sf.pieces import Piece
+
+
+class Replicated(Engine):
+    def shards(self) -> list[Shard]:
+        names = self.names().parameters
+        stepped = [
+            (param, index, f"optimizer.group{index}.param{place}")
+            for index, group in enumerate(self.optimizer.param_groups)
+            for place, param in enumerate(group["params"])
+        ]
+        strangers = sum(param not in names for param, _, _ in stepped)
+        if strangers == len(stepped) or (strangers and self.sharded):
+            raise ValueError(
+                f"{strangers} of the optimizer's {len(stepped)} parameters are not the model's. "
+                "Make the optimizer from this model, and after FSDP has sharded it."
+            )
+        return [replace(self.shard(param, names.get(param, other)), group=index) for param, index, other in stepped]
+
+    def fixed(self) -> list[Shard]:
+        names = self.names()
+        stepped = {span.piece.name for shard in self.shards() for span in shard.spans}
+        frozen = [self.shard(param, name) for param, name in names.parameters.items() if name not in stepped]
+        return frozen + [replace(self.shard(buffer, name), replicas=1) for buffer, name in names.buffers.items()]
+
+    def ties(self) -> dict[str, str]:
+        return self.names().ties
+
+    def names(self) -> Names:
+        return Names.of(self.module)
+
+    def shard(self, tensor: torch.Tensor, name: str) -> Shard:
+        """What this rank holds of one of the model's tensors."""
+        rank, ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+        span = Span(0, Piece.whole(name, tuple(tensor.shape)), tensor.dtype)
+        return Shard(tensor, (span,), replica=rank, replicas=ranks)

@@ -1,0 +1,151 @@
+"""Sorts tensors into as few launches as their devices, types and layouts allow."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from functools import cache
+from importlib import import_module
+from importlib.util import find_spec
+from types import ModuleType
+
+import numpy as np
+import torch
+
+from sharded_sf.kernels import eager
+from sharded_sf.kernels.element import Function, trace
+from sharded_sf.kernels.ranges import read_range, write_range
+from sharded_sf.kernels.table import Run, Table, upload
+from sharded_sf.kernels.trace import Program
+
+# A name for each operand, and its tensor in each job. The work is done where the first operand is.
+Columns = Mapping[str, Sequence[torch.Tensor]]
+Scalars = Mapping[str, float]
+
+CHUNK = 1 << 18  # elements at a time, for a job that a table cannot describe
+
+
+@cache
+def backend(device: torch.device) -> ModuleType | None:
+    """The compiled backend for a device. Without one, eager torch does the work."""
+    if device.type == "cpu":
+        return import_module("sharded_sf.kernels.cpu")
+    if device.type == "cuda" and find_spec("triton"):
+        return import_module("sharded_sf.kernels.gpu")
+    return None
+
+
+class Batch:
+    """A plan to run `function` over jobs, good for any tensors that have the same layouts. It keeps none.
+
+    `runs` cuts each job into the parts that matter, in row-major order; by default a job is one run.
+    Factors and totals have an element for each run, job after job.
+    """
+
+    def __init__(self, function: Function, columns: Columns, runs: Sequence[Sequence[Run]] | None = None) -> None:
+        self.function = function
+        self.run_count = 0
+        self.chunked: list[tuple[Program, int, int, Run]] = []
+        shared = defaultdict(list)
+        names = tuple(columns)
+        for job, tensors in enumerate(zip(*columns.values(), strict=True)):
+            first = tensors[0]
+            for name, tensor in zip(names, tensors, strict=True):
+                if tensor.shape != first.shape:
+                    raise ValueError(f"{name} has shape {tuple(tensor.shape)}, but {names[0]} has {tuple(first.shape)}")
+            program = trace(function, names, tuple(tensor.dtype for tensor in tensors))
+            self.has_total, self.written = program.has_total, program.written
+            direct = backend(first.device) is not None and _same_dense_layout(tensors)
+            for run in runs[job] if runs else [Run(0, first.numel(), 0)]:
+                if run.numel and direct and (run.numel == first.numel() or first.is_contiguous()):
+                    shared[program.name, first.device].append((program, job, self.run_count, run))
+                elif run.numel:
+                    self.chunked.append((program, job, self.run_count, run))
+                self.run_count += 1
+        self.tables = [_table(members, device) for (_, device), members in shared.items()]
+
+    def run(
+        self,
+        columns: Columns,
+        scalars: Sequence[Scalars],
+        scalar_sets: Sequence[int] | None = None,
+        factors: torch.Tensor | None = None,
+        addresses: Mapping[str, list[int]] | None = None,
+    ) -> torch.Tensor | None:
+        """Launch. Job i takes `scalars[scalar_sets[i]]`. Returns the totals, if the function has any."""
+        pointers = np.array(list((addresses or addresses_of(columns)).values()), dtype=np.int64).T
+        sets = np.array(scalar_sets) if scalar_sets else np.zeros(len(pointers), np.int64)
+        totals = []
+        for table, runs, module in self.tables:
+            program = table.program
+            real = getattr(torch, program.real)
+            partial = torch.empty(table.blocks * program.has_total, dtype=real, device=table.device)
+            own_factors = partial if factors is None else factors.to(table.device, real)[runs]
+            words = table.fill(pointers, b"".join(map(program.pack, scalars)), sets)
+            module.launch(table, words, own_factors, partial)
+            if program.has_total:
+                totals.append((runs, table.sum_blocks(partial)))
+        for program, job, index, run in self.chunked:
+            operands = {name: column[job] for name, column in columns.items()}
+            factor = None if factors is None else factors[index : index + 1]
+            total = self._run_in_chunks(program, operands, run, scalars[sets[job]], factor)
+            if total is not None:
+                totals.append((upload(np.array([index]), total.device), total))
+        return self._in_order(totals, next(iter(columns.values()))[0].device) if self.has_total else None
+
+    def _in_order(self, parts: list[tuple[torch.Tensor, torch.Tensor]], device: torch.device) -> torch.Tensor:
+        totals = torch.zeros(self.run_count, dtype=torch.float64 if backend(device) else None, device=device)
+        for runs, part in parts:
+            totals[runs.to(device)] = part.to(totals)
+        return totals
+
+    def _run_in_chunks(
+        self,
+        program: Program,
+        operands: dict[str, torch.Tensor],
+        run: Run,
+        scalars: Scalars,
+        factor: torch.Tensor | None,
+    ) -> torch.Tensor | None:
+        """Bring a chunk at a time into flat tensors on one device."""
+        device = next(iter(operands.values())).device
+        totals = []
+        for done in range(0, run.numel, CHUNK):
+            start, numel = run.offset + done, min(CHUNK, run.numel - done)
+            chunk = {
+                name: read_range(tensor.detach(), start, start + numel).to(device).contiguous()
+                for name, tensor in operands.items()
+            }
+            if backend(device) and _same_dense_layout(list(chunk.values())):
+                columns = {name: [tensor] for name, tensor in chunk.items()}
+                batch = Batch(self.function, columns, [[Run(0, numel, run.position + done)]])
+                total = batch.run(columns, [scalars], factors=factor)
+            else:
+                total = eager.run(program, list(chunk.values()), run.position + done, scalars, factor)
+            totals += [] if total is None else [total.view(1)]
+            for name in program.written:
+                if not operands[name].is_contiguous() or operands[name].device != device:
+                    write_range(operands[name].detach(), start, chunk[name])
+        return torch.cat(totals).sum(0, keepdim=True) if totals else None
+
+
+def addresses_of(columns: Columns) -> dict[str, list[int]]:
+    return {name: list(map(torch.Tensor.data_ptr, column)) for name, column in columns.items()}
+
+
+def _table(
+    members: list[tuple[Program, int, int, Run]], device: torch.device
+) -> tuple[Table, torch.Tensor, ModuleType]:
+    module = backend(device)
+    assert module is not None
+    table = Table(members[0][0], [(job, run) for _, job, _, run in members], module.BLOCK, device)
+    return table, upload(np.array([index for _, _, index, _ in members]), device), module
+
+
+def _same_dense_layout(tensors: Sequence[torch.Tensor]) -> bool:
+    """Whether each fills one stretch of real memory on one device, with its elements in the same order."""
+    first = tensors[0]
+    if not all(tensor.device == first.device and tensor.data_ptr() for tensor in tensors):
+        return False
+    if not first.is_contiguous():
+        order = sorted(range(first.dim()), key=first.stride, reverse=True)
+        tensors = [tensor.permute(order) for tensor in tensors]
+    return all(tensor.is_contiguous() for tensor in tensors)

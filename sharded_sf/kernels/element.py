@@ -1,0 +1,95 @@
+"""The view that a kernel's function has of its tensors: one element of each."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any, TypeVar
+
+import torch
+
+from sharded_sf.kernels import rounding
+from sharded_sf.kernels.trace import Node, Program, Value
+
+Scalars = TypeVar("Scalars", bound=tuple)
+
+
+class Element:
+    """Loads widen to the type of the arithmetic, fp32 or fp64, and stores round to the operand's type."""
+
+    def __init__(self, dtypes: dict[str, str]) -> None:
+        self.dtypes = dtypes
+        self.real = "float64" if "float64" in dtypes.values() else "float32"
+        self._nodes: list[Node] = []
+        self._scalars: dict[tuple[str, str], int] = {}
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.dtypes
+
+    def load(self, name: str) -> Value:
+        return self.widen(name, self._source("load", self._in_memory(name), self._column(name)))
+
+    def store(self, name: str, value: Value) -> None:
+        self.store_bits(name, self.narrow(name, value))
+
+    def store_bits(self, name: str, bits: Value) -> None:
+        bits.emit("store", self._in_memory(name), bits, detail=self._column(name))
+
+    def rounded(self, name: str, value: Value) -> Value:
+        """What `load` would give after `store`."""
+        return self.widen(name, self.narrow(name, value))
+
+    def rounded_to_bf16(self, value: Value) -> Value:
+        return rounding.from_bf16(rounding.to_bf16(value.to("float32"))).to(self.real)
+
+    def widen(self, name: str, bits: Value) -> Value:
+        if self.dtypes[name] == "int16":
+            return bits
+        return (rounding.from_bf16(bits) if self.dtypes[name] == "bfloat16" else bits).to(self.real)
+
+    def narrow(self, name: str, value: Value) -> Value:
+        if self.dtypes[name] == "bfloat16":
+            return rounding.to_bf16(value.to("float32"))
+        return value.to(self.dtypes[name])
+
+    def scalar(self, name: str, dtype: str | None = None) -> Value:
+        dtype = dtype or self.real
+        return self._source("scalar", dtype, self._scalars.setdefault((name, dtype), len(self._scalars)))
+
+    def scalars(self, kind: type[Scalars]) -> Scalars:
+        """A named tuple of the scalars that have its fields' names."""
+        fields: Any = kind
+        return fields._make(map(self.scalar, fields._fields))
+
+    def factor(self) -> Value:
+        return self._source("factor", self.real)
+
+    def position(self) -> Value:
+        return self._source("position", "int32")
+
+    def total(self, value: Value) -> None:
+        """Have the launch return the sum of `value` for each run. Booleans are counted."""
+        if value.dtype == "bool":
+            value = value.choose(1, self._source("constant", self.real, 0.0))
+        value.emit("total", self.real, value)
+
+    def program(self) -> Program:
+        operands = tuple((name, self._in_memory(name)) for name in self.dtypes)
+        return Program(operands, tuple(self._scalars), tuple(self._nodes), self.real)
+
+    def _source(self, op: str, dtype: str, detail: Any = None) -> Value:
+        return Value(self._nodes, Node(op, dtype, detail=detail))
+
+    def _column(self, name: str) -> int:
+        return list(self.dtypes).index(name)
+
+    def _in_memory(self, name: str) -> str:
+        return "int16" if self.dtypes[name] == "bfloat16" else self.dtypes[name]
+
+
+Function = Callable[[Element], None]
+
+
+@cache
+def trace(function: Function, names: tuple[str, ...], dtypes: tuple[torch.dtype, ...]) -> Program:
+    element = Element({name: str(dtype).removeprefix("torch.") for name, dtype in zip(names, dtypes, strict=True)})
+    function(element)
+    return element.program()

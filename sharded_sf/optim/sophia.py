@@ -1,0 +1,152 @@
+"""Sophia and SophiaG+, as baselines."""
+
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch.optim.optimizer import ParamsT
+
+from sharded_sf.kernels import Element
+from sharded_sf.optim.base import Advance, KernelOptimizer, unwrap
+from sharded_sf.optim.entries import local, real_dtype
+from sharded_sf.optim.weights import correction_slot, load_gradient, load_weight, store_weight
+from sharded_sf.optim.work import Cohort, Work
+from sharded_sf.rules import sophia
+from sharded_sf.rules.values import moving_average
+
+
+def _average(e: Element, slot: str, sample: Any, rate: Any) -> Any:
+    average: Any = moving_average(e.load(slot), sample, rate)
+    e.store(slot, average)
+    return average
+
+
+def _step(e: Element) -> None:
+    g, k = load_gradient(e), e.scalars(sophia.Coefficients)
+    m = _average(e, "m", g, k.m_rate)
+    if "m_slow" in e:
+        m = sophia.blend(m, _average(e, "m_slow", g, k.slow_rate))
+    store_weight(e, sophia.update(load_weight(e), m, e.load("h"), k))
+
+
+def _estimate(e: Element) -> None:
+    g = load_gradient(e)
+    _average(e, "h", g * g, e.scalar("h_rate"))
+
+
+class Sophia(KernelOptimizer):
+    """Sophia with the Gauss-Newton-Bartlett estimate of the Hessian's diagonal.
+
+    Every 10 steps, take the gradient of the loss on labels sampled from the model, and call
+    `update_hessian()`; under DeepSpeed, see `estimating_hessian`. `tokens_per_step` is B, over all ranks.
+    """
+
+    estimating = False
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float = 1e-4,
+        betas: tuple[float, float] = (0.965, 0.99),
+        rho: float = 0.04,
+        weight_decay: float = 0.0,
+        tokens_per_step: int | None = None,
+    ) -> None:
+        defaults = {"lr": lr, "betas": betas, "rho": rho, "weight_decay": weight_decay}
+        super().__init__(params, {**defaults, "tokens_per_step": tokens_per_step})
+
+    @torch.no_grad()
+    def update_hessian(self) -> None:
+        """Update h from the current gradients."""
+        self._require_batch_size()
+        works = self._gather()
+        if not works:
+            raise RuntimeError(
+                "update_hessian() found no gradients. DeepSpeed keeps them to itself: run the engine's "
+                "backward and step inside `with sharded_sf.estimating_hessian(optimizer):`"
+            )
+        for work in works:
+            self._launch(_estimate, work, self._hessian_rate)
+
+    def clipped(self, param: torch.Tensor, group: Mapping[str, Any]) -> torch.Tensor:
+        """Which local elements of a tensor that the optimizer steps were clipped in the last step."""
+        state = self.state[param]
+        m = local(state["m"])
+        if "m_slow" in state:
+            m = sophia.blend(m, local(state["m_slow"]))
+        return sophia.ratio(m, local(state["h"]), self._coefficients(group, state["step"])).abs() >= 1
+
+    def _slots(self, group: Mapping[str, Any], dtype: torch.dtype) -> dict[str, torch.dtype]:
+        return {"m": real_dtype(dtype), "h": real_dtype(dtype), **correction_slot(dtype, type(self).__name__)}
+
+    def _update(self, work: Work) -> None:
+        if self.estimating:
+            self._launch(_estimate, work, self._hessian_rate)
+        else:
+            self._launch(_step, work, self._advance)
+
+    def _require_batch_size(self) -> None:
+        if any(group["tokens_per_step"] is None for group in self.param_groups):
+            raise ValueError("Sophia needs tokens_per_step, the tokens in a batch over all ranks, to use h")
+
+    def _hessian_rate(self, cohort: Cohort) -> Advance:
+        return {}, {"h_rate": 1 - cohort.group["betas"][1]}
+
+    def _advance(self, cohort: Cohort) -> Advance:
+        step = cohort.counters[0] + 1
+        return {"step": step}, self._coefficients(cohort.group, step)._asdict()
+
+    def _coefficients(self, group: Mapping[str, Any], step: int) -> sophia.Coefficients:
+        lr, h_scale = float(group["lr"]), group["rho"] * (group["tokens_per_step"] or 0)
+        return sophia.Coefficients(lr, lr * group["weight_decay"], h_scale, 1 - group["betas"][0])
+
+
+class SophiaGPlus(Sophia):
+    """Sophia with m = 0.7·m_fast + 0.3·m_slow and ρₜ = ρ·(1 + 0.1·ln(1 + t)). `betas[0]` is m_fast's."""
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float = 1e-4,
+        betas: tuple[float, float] = (0.9, 0.99),
+        rho: float = 0.04,
+        weight_decay: float = 0.0,
+        tokens_per_step: int | None = None,
+        slow_beta: float = 0.999,
+    ) -> None:
+        defaults = {
+            "lr": lr,
+            "betas": betas,
+            "rho": rho,
+            "weight_decay": weight_decay,
+            "slow_beta": slow_beta,
+        }
+        KernelOptimizer.__init__(self, params, {**defaults, "tokens_per_step": tokens_per_step})
+
+    def _slots(self, group: Mapping[str, Any], dtype: torch.dtype) -> dict[str, torch.dtype]:
+        return {**super()._slots(group, dtype), "m_slow": real_dtype(dtype)}
+
+    def _coefficients(self, group: Mapping[str, Any], step: int) -> sophia.Coefficients:
+        k = super()._coefficients(group, step)
+        return k._replace(h_scale=k.h_scale * (1 + 0.1 * math.log(1 + step)), slow_rate=1 - group["slow_beta"])
+
+
+@contextmanager
+def estimating_hessian(optimizer: Any) -> Iterator[None]:
+    """Inside, a step only updates Sophia's h: it clips nothing, and moves no weight, counter or schedule.
+
+    Run one whole batch in it as usual, with labels sampled from the model. This works under every engine.
+    """
+    bare = unwrap(optimizer)
+    if not isinstance(bare, Sophia):
+        raise TypeError(f"estimating_hessian() takes Sophia or SophiaGPlus, not {type(bare).__name__}")
+    bare._require_attach("estimating_hessian()")
+    bare._require_batch_size()
+    with bare.engine.off_the_record() if bare.engine else nullcontext():
+        bare.estimating = True
+        try:
+            yield
+        finally:
+            bare.estimating = False

@@ -1,0 +1,19 @@
+"""What a rule may do with its arguments."""
+
+from typing import Any, Protocol, Self
+
+
+class Real(Protocol):
+    """A torch tensor or a kernel's value. A rule that uses only these operations runs on both."""
+
+    def __add__(self, other: Any, /) -> Self: ...
+    def __sub__(self, other: Any, /) -> Self: ...
+    def __mul__(self, other: Any, /) -> Self: ...
+    def __truediv__(self, other: Any, /) -> Self: ...
+    def sqrt(self) -> Self: ...
+    def clamp(self, min: Any = None, max: Any = None) -> Self: ...
+
+
+def moving_average(average: Real, sample: Real, rate: Any) -> Real:
+    """β·average + (1−β)·sample with `rate` = 1 − β, in a form whose weights still sum to 1 once rounded."""
+    return average - average * rate + sample * rate

@@ -1,0 +1,262 @@
+"""A model that shows which weights its forward pass sees, and a way to train it under every engine.
+
+run = start(Setup("zero3", dtype="bfloat16"), storage="lean")     # on every rank of a pool
+run.step(1)
+run.seen()["root"]
+"""
+
+import contextlib
+import logging
+import math
+import zlib
+from dataclasses import dataclass, field
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import sharded_sf
+
+# Sizes that two and three ranks do not divide, so that shards are padded or empty.
+SHAPES = {
+    "root": (13,),
+    "first.weight": (37, 11),
+    "first.bias": (1,),
+    "second.weight": (7, 5, 9),
+    "second.bias": (7,),
+    "second.frozen": (5, 3),
+    "third.weight": (2, 64),
+    "third.scale": (3,),
+}
+TIES = {"third.again": "third.weight"}
+
+
+class Leaf(nn.Module):
+    def forward(self, slopes, seen):
+        """A loss whose gradient for each weight is its slope."""
+        loss = 0
+        for name, weight in self.named_parameters(recurse=False):
+            name = self.prefix + name
+            seen[name] = weight.detach().clone()
+            if weight.requires_grad:
+                loss = loss + (weight * slopes[name].to(weight.dtype)).sum()
+        return loss
+
+
+class Probe(Leaf):
+    """Has a weight on the root module, a frozen one, a tie and a buffer."""
+
+    def __init__(self, shapes=SHAPES, ties=TIES, seed=0):
+        super().__init__()
+        self.prefix = ""
+        generator = torch.Generator().manual_seed(seed)
+        for name, shape in shapes.items():
+            # Exact in bf16 and fp16, so that every engine starts from the same numbers.
+            weight = torch.randint(-100, 100, shape, generator=generator) / 128
+            self._add(name, nn.Parameter(weight, requires_grad="frozen" not in name))
+        for alias, name in ties.items():
+            self._add(alias, self.get_parameter(name))
+        self.register_buffer("statistics", torch.randint(0, 9, (3,), generator=generator).float())
+
+    def _add(self, name, weight):
+        owner, _, leaf = name.rpartition(".")
+        if owner and not hasattr(self, owner):
+            self.add_module(owner, Leaf())
+            getattr(self, owner).prefix = f"{owner}."
+        self.get_submodule(owner).register_parameter(leaf, weight)
+
+    def forward(self, slopes):
+        self.seen = {}
+        return super().forward(slopes, self.seen) + sum(child(slopes, self.seen) for child in self.children())
+
+
+def slopes(step, shapes=SHAPES):
+    """The mean gradient over ranks and micro-batches. Few bits, so that half precision loses none."""
+    return {
+        name: torch.randint(-5, 8, shape, generator=torch.Generator().manual_seed(zlib.crc32(f"{name}{step}".encode())))
+        * (3 / 64 if step % 7 else 3 / 8)
+        for name, shape in shapes.items()
+    }
+
+
+@dataclass(frozen=True)
+class Setup:
+    engine: str  # none, ddp, zero0 to zero3, fsdp2; see ENGINES
+    dtype: str = "float32"
+    accelerate: bool = False
+    accumulation: int = 1
+    clip: float = 0.0
+    zero: dict = field(default_factory=dict)  # further keys of zero_optimization
+    config: dict = field(default_factory=dict)  # further keys of DeepSpeed's config
+    fused: bool = True
+
+    def __str__(self):
+        options = {name: value for name, value in vars(self).items() if value != getattr(Setup("none"), name)}
+        return "-".join([self.engine, *(f"{name}={value}" for name, value in options.items() if name != "engine")])
+
+    @property
+    def deepspeed(self):
+        return self.engine.startswith("zero")
+
+
+def two_groups(model):
+    """Matrices, and the rest with other hyperparameters. Frozen weights are handed over too, as users do."""
+    params = dict(model.named_parameters())
+    return [
+        {"params": [p for name, p in params.items() if "weight" in name or "frozen" in name]},
+        {"params": [p for name, p in params.items() if "weight" not in name and "frozen" not in name]}
+        | {"lr": 0.02, "weight_decay": 0.0},
+    ]
+
+
+@dataclass
+class Run:
+    setup: Setup
+    module: Probe  # bare
+    model: nn.Module  # as the engine returned it
+    optimizer: object  # likewise
+    shapes: dict
+    accelerator: object = None
+    bare: object = None
+
+    def step(self, step, gradients=None):
+        """One optimizer step whose mean gradient is `slopes(step)`. Each rank's and micro-batch's differs."""
+        gradients, setup = gradients or slopes(step, self.shapes), self.setup
+        rank, ranks = (dist.get_rank(), dist.get_world_size()) if setup.engine != "none" else (0, 1)
+        for micro in range(setup.accumulation):
+            tilt = (2 * rank - ranks + 1 + 2 * micro - setup.accumulation + 1) * 3 / 64
+            with self.accelerator.accumulate(self.model) if self.accelerator else contextlib.nullcontext():
+                loss = self.model({name: slope + tilt for name, slope in gradients.items()})
+                if self.accelerator:
+                    self.accelerator.backward(loss)
+                elif setup.deepspeed:
+                    self.model.backward(loss)
+                    self.model.step()
+                else:
+                    (loss / setup.accumulation).backward()
+                if not setup.deepspeed and micro == setup.accumulation - 1:
+                    if setup.clip and not getattr(self.bare, "estimating", False):
+                        clip = getattr(self.model, "clip_grad_norm_", None)
+                        clip(setup.clip) if clip else nn.utils.clip_grad_norm_(self.model.parameters(), setup.clip)
+                    self.optimizer.step()
+                    self.optimizer.zero_grad()
+
+    def seen(self):
+        """The weights that a forward pass computes with."""
+        with torch.no_grad():
+            self.model(slopes(0, self.shapes))
+        return self.module.seen
+
+
+def start(
+    setup,
+    kind="RefinedSFAdamW",
+    *,
+    shapes=SHAPES,
+    ties=TIES,
+    seed=0,
+    groups=two_groups,
+    attach=True,
+    **options,
+):
+    """`kind` is one of our optimizers by name, or any optimizer class. `options` go to its constructor."""
+    ours = isinstance(kind, str)
+    kind = getattr(sharded_sf, kind) if ours else kind
+    module = Probe(shapes, ties, seed)
+
+    def make_optimizer(model):
+        return kind([group for group in groups(model) if group["params"]], **{"lr": 0.01, **options})
+
+    run = Run(setup, module, None, None, shapes)
+    ENGINES[setup.engine](run, make_optimizer)
+    if attach and ours:
+        run.bare = sharded_sf.attach(run.model, run.optimizer, fused_step=setup.fused)
+    return run
+
+
+def _unsharded(run, make_optimizer):
+    setup = run.setup
+    run.model = run.module.to(getattr(torch, setup.dtype))
+    run.optimizer = make_optimizer(run.model)
+    if setup.accelerate:
+        run.accelerator = fresh_accelerator(cpu=True, gradient_accumulation_steps=setup.accumulation)
+        run.model, run.optimizer = run.accelerator.prepare(run.model, run.optimizer)
+        assert isinstance(run.model, nn.parallel.DistributedDataParallel)
+    elif setup.engine == "ddp":
+        run.model = nn.parallel.DistributedDataParallel(run.model)
+
+
+def _fsdp2(run, make_optimizer, **options):
+    from torch.distributed.fsdp import fully_shard
+
+    run.model = run.module.to(getattr(torch, run.setup.dtype))
+    for module in [*run.model.children(), run.model]:
+        fully_shard(module, **options)
+    run.optimizer = make_optimizer(run.model)
+
+
+def deepspeed_config(setup):
+    zero = {"stage": int(setup.engine[-1]), "reduce_bucket_size": 1000, "allgather_bucket_size": 1000}
+    if setup.engine == "zero3":
+        zero |= {"stage3_param_persistence_threshold": 10, "stage3_gather_16bit_weights_on_model_save": True}
+    return {
+        "train_micro_batch_size_per_gpu": 1,
+        "gradient_accumulation_steps": setup.accumulation,
+        "gradient_clipping": setup.clip,
+        "zero_allow_untested_optimizer": True,
+        "zero_force_ds_cpu_optimizer": False,
+        "zero_optimization": zero | setup.zero,
+        "bf16": {"enabled": setup.dtype == "bfloat16"},
+        "fp16": {"enabled": setup.dtype == "float16", "initial_scale_power": 4},
+    } | setup.config
+
+
+def ready_deepspeed():
+    """Lets DeepSpeed use fp16 on a CPU, and forgets the process groups of earlier engines' settings."""
+    import deepspeed
+    from deepspeed.utils import groups
+
+    deepspeed.utils.logger.setLevel(logging.ERROR)
+    groups._ZERO_PARAM_INTRA_PARALLEL_GROUP = None
+    type(deepspeed.get_accelerator()).is_fp16_supported = lambda self: True
+    return deepspeed
+
+
+def _deepspeed(run, make_optimizer):
+    from accelerate import DeepSpeedPlugin
+
+    deepspeed, config, optimizer = ready_deepspeed(), deepspeed_config(run.setup), make_optimizer(run.module)
+    if run.setup.accelerate:
+        plugin = DeepSpeedPlugin(hf_ds_config=config, zero3_init_flag=False)
+        run.accelerator = fresh_accelerator(deepspeed_plugin=plugin)
+        run.model, run.optimizer = run.accelerator.prepare(run.module, optimizer)
+    else:
+        run.model, run.optimizer, *_ = deepspeed.initialize(model=run.module, optimizer=optimizer, config=config)
+
+
+def reset_accelerate():
+    import os
+
+    from accelerate.state import AcceleratorState, GradientState
+
+    AcceleratorState._reset_state(reset_partial_state=True)
+    GradientState._reset_state()
+    for name in [name for name in os.environ if name.startswith("ACCELERATE_")]:
+        del os.environ[name]
+
+
+def fresh_accelerator(**options):
+    from accelerate import Accelerator, InitProcessGroupKwargs
+
+    reset_accelerate()
+    accelerator = Accelerator(kwargs_handlers=[InitProcessGroupKwargs(backend="gloo")], **options)
+    assert accelerator.num_processes == dist.get_world_size()
+    return accelerator
+
+
+ENGINES = {"none": _unsharded, "ddp": _unsharded, "fsdp2": _fsdp2} | {f"zero{n}": _deepspeed for n in range(4)}
+
+
+def clipped(gradients, limit):
+    norm = math.sqrt(sum(g.double().square().sum() for name, g in gradients.items() if "frozen" not in name))
+    return {name: g.double() / max(1, (norm + 1e-6) / limit) if limit else g for name, g in gradients.items()}
