@@ -23,13 +23,13 @@ def write_and_commit(folder: Path, contents: Contents, entries: list[Entry], ran
     manifest = ranks.broadcast(own)
     prefix = save_prefix(manifest.save_id)
     draft = folder / (prefix + MANIFEST)  # also the sign by which ranks know that they share the folder
-    with ranks.together():
-        _check_agreement(own, manifest, entries)
-        if leader:
-            _check_replaceable(folder)
-            make_folder(folder)
-            write_synced(draft, b"")
     try:
+        with ranks.together():
+            _check_agreement(own, manifest, entries)
+            if leader:
+                _check_replaceable(folder)
+                make_folder(folder)
+                write_synced(draft, b"")
         with ranks.together():
             if not draft.exists():
                 raise CheckpointError(f"{folder} is not the folder that rank 0 is saving to: {_SHARED}")

@@ -65,3 +65,14 @@ def assert_close(actual, expected, tolerance=1e-6):
         torch.testing.assert_close(
             actual[name].double(), expected[name].double(), rtol=0, atol=tolerance, msg=str(name)
         )
+
+
+def on_one_rank(function, *args):
+    if not dist.is_initialized() or dist.get_rank() == 0:
+        function(*args)
+    if dist.is_initialized():
+        dist.barrier()
+
+
+def one_group(model):
+    return [{"params": list(model.parameters())}]

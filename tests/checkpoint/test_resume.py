@@ -10,7 +10,16 @@ import torch.distributed as dist
 import sharded_sf
 from sharded_sf import load_checkpoint, save_checkpoint
 from sharded_sf.engines import engine_of
-from tests.checkpoint.runs import OPTIONS, assert_close, assert_same_run, bare, everything, train, whole_state
+from tests.checkpoint.runs import (
+    OPTIONS,
+    assert_close,
+    assert_same_run,
+    bare,
+    everything,
+    on_one_rank,
+    train,
+    whole_state,
+)
 from tests.engines import Setup, start, two_groups
 from tests.format.samples import assert_same_bits, read_plainly
 
@@ -56,13 +65,6 @@ def resumes_exactly(folder, setup, kind="RefinedSFAdamW", *, saved_at=3, modes=(
     assert_same_run(train(resumed, saved_at + 1, 7), everything(train(unbroken, saved_at + 1, 7)))
 
 
-def on_one_rank(function, *args):
-    if not dist.is_initialized() or dist.get_rank() == 0:
-        function(*args)
-    if dist.is_initialized():
-        dist.barrier()
-
-
 @pytest.mark.parametrize(("number", "setup"), list(enumerate(SETUPS)), ids=str)
 def test_the_same_layout_continues_bit_for_bit(ranks, tmp_path, number, setup):
     for turn, storage in enumerate(STORAGES, number):
@@ -104,7 +106,7 @@ def random_shapes(rng):
     for number in range(rng.randrange(2, 5)):
         shape = tuple(rng.randrange(1, 12) for _ in range(rng.randrange(1, 4)))
         shapes[f"c{number}.{rng.choice(['weight', 'bias'])}"] = shape
-    return {"shapes": shapes, "ties": {"b.again": "a.weight"}}
+    return {"shapes": shapes, "ties": {"a.again": "a.weight"}}
 
 
 def one_leg(folder, leg, setup, kind, options):

@@ -47,8 +47,9 @@ def translate(run: Run) -> Contents:
         slots[name], counters = {"weight": Slot(tensor.weight.dtype, tensor.weight.read)}, {}
         if tensor.state and tensor.group is not None:
             with about(name):
-                slots[name], translated = translate_state(tensor, run.groups[tensor.group])
-            counters = translated._asdict()
+                state, progress = translate_state(tensor, run.groups[tensor.group])
+            if progress.step:  # before the first step, the weight is all there is
+                slots[name], counters = state, progress._asdict()
         dtypes = {key: slot.dtype for key, slot in slots[name].items()}
         tensors[name] = TensorInfo(
             tensor.kind, tensor.weight.shape, tensor.dtype, dtypes, tensor.ties, tensor.group, counters
@@ -87,7 +88,7 @@ def _widened(values: Scattered, tensor: SavedTensor) -> Slot:
 
 
 def _our_group(group: Group) -> Group:
-    return group
+    return {key: value for key, value in group.items() if key != "stepped"}  # a note of state_dict()'s own
 
 
 def _our_state(tensor: SavedTensor, group: Group) -> State:
@@ -102,13 +103,12 @@ def _check_weights(run: Run, contents: Contents) -> None:
     def check(piece: Piece) -> None:
         info, weight = contents.manifest.tensors[piece.name], run.tensors[piece.name].weight.read(piece)
         x = read_model(contents.read, info, piece)
-        if "y" in info.slots:
-            y = contents.read("y", piece)
-        else:
-            y = y_from_full(contents.read("z", piece), x, x.dtype.type(1 - info.counters["beta1"]))
-        spacing, weight = ml_dtypes.finfo(weight.dtype), weight.astype(x.dtype)
-        rounding = {"rtol": float(spacing.eps), "atol": float(spacing.tiny), "equal_nan": True}
-        if not any(np.allclose(weight, point, **rounding) for point in (y, x)):
+        other = contents.read("y" if "y" in info.slots else "z", piece)
+        y = other if "y" in info.slots else y_from_full(other, x, x.dtype.type(1 - info.counters["beta1"]))
+        # One rounding to the weight's type, and those of the arithmetic, which an edit leaves behind.
+        own, slack = ml_dtypes.finfo(weight.dtype), 4 * np.finfo(x.dtype).eps * (abs(x) + abs(other))
+        slack += float(own.eps) * (abs(weight := weight.astype(x.dtype)) + float(own.tiny))
+        if all((abs(weight - point) > slack).any() for point in (y, x)):
             raise CheckpointError(
                 f"the weight {piece.name} is neither the x nor the y of its optimizer state: "
                 "the two are from different saves, or list the parameters in different orders"

@@ -1,7 +1,7 @@
 """DeepSpeed's own checkpoints of ZeRO stages 1, 2 and 3."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import accumulate
 from math import prod
 from pathlib import Path
@@ -80,8 +80,9 @@ def read_zero(folder: Path) -> Run:
         for name, fragments in layout:
             with about(name):
                 tensors[name] = _trained(shapes[name], fragments, flats, model["module"].get(name))
-    tensors |= _untrained(models, tensors.keys(), stage3)
-    for tie, name in model["shared_params"].items():
+    ties = _ties(model, tensors.keys())
+    tensors |= _untrained(models, {*tensors, *ties}, stage3)
+    for tie, name in ties.items():
         if name in tensors and tie not in tensors:
             tensors[name].ties.append(without_wrappers(tie))
 
@@ -171,11 +172,22 @@ def _trained(
     return SavedTensor(weight, dtype, "trainable", group=flats[0].group, state=slots | flats[0].counters)
 
 
-def _untrained(models: list[dict[str, Any]], trained: Any, stage3: bool) -> dict[str, SavedTensor]:
+def _ties(model: dict[str, Any], trained: Iterable[str]) -> dict[str, str]:
+    """`shared_params` misses two names within one module, and buffers; those show by their shared storage."""
+    stored = {name: tensor for name, tensor in model["module"].items() if isinstance(tensor, DiskTensor)}
+    known = {*trained, *(model.get("frozen_param_shapes") or ())}
+    ties, first_with = dict(model["shared_params"]), dict[DiskTensor, str]()
+    for name in sorted(stored, key=lambda name: name not in known):
+        if name not in ties and (first := first_with.setdefault(stored[name], name)) != name and name not in known:
+            ties[name] = first
+    return ties
+
+
+def _untrained(models: list[dict[str, Any]], done: set[str], stage3: bool) -> dict[str, SavedTensor]:
     model, tensors = models[0], {}
     buffers, frozen_shapes = set(model["buffer_names"]), model.get("frozen_param_shapes") or {}
     for name, tensor in model["module"].items():
-        if name in trained or name in model["shared_params"] or not isinstance(tensor, DiskTensor):
+        if name in done or not isinstance(tensor, DiskTensor):
             continue
         if name in buffers or not stage3:
             weight = Scattered.of(tensor)
