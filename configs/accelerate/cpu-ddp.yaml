@@ -1,0 +1,6 @@
+# DDP on two CPU ranks, in fp32. MULTI_CPU would start one process, unless it is given an MPI host file.
+compute_environment: LOCAL_MACHINE
+distributed_type: MULTI_GPU
+num_machines: 1
+num_processes: 2
+mixed_precision: "no"

@@ -1,0 +1,7 @@
+# ZeRO-2 on two CPU ranks, in fp32.
+compute_environment: LOCAL_MACHINE
+distributed_type: DEEPSPEED
+num_machines: 1
+num_processes: 2
+deepspeed_config:
+  deepspeed_config_file: configs/deepspeed/cpu-zero2.json

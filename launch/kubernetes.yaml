@@ -1,0 +1,73 @@
+# Eight nodes of eight GPUs. Set the image and the claim, then: kubectl apply -f launch/kubernetes.yaml
+# The image holds this checkout at /workspace, with the package installed. The claim must be ReadWriteMany.
+apiVersion: v1
+kind: Service
+metadata:
+  name: pretrain
+spec:
+  clusterIP: None # gives each pod a name, such as pretrain-0.pretrain
+  publishNotReadyAddresses: true
+  selector:
+    job-name: pretrain
+---
+apiVersion: batch/v1
+kind: Job
+metadata:
+  name: pretrain
+spec:
+  completionMode: Indexed
+  completions: 8 # the same as parallelism and NODES
+  parallelism: 8
+  backoffLimit: 32 # one fault fails every pod, so this allows four faults
+  podFailurePolicy:
+    rules: # an eviction, and the save and exit that it causes on the other nodes, is not a fault
+      - action: Ignore
+        onPodConditions:
+          - type: DisruptionTarget
+      - action: Ignore
+        onExitCodes:
+          operator: In
+          values: [138, 143]
+  template:
+    spec:
+      subdomain: pretrain
+      restartPolicy: Never
+      terminationGracePeriodSeconds: 900
+      containers:
+        - name: trainer
+          image: YOUR_IMAGE
+          workingDir: /workspace
+          command: [launch/node.sh]
+          args:
+            - configs/accelerate/multinode-hsdp.yaml
+            - --config=configs/train/llama-1b.yaml
+            - --output_dir=/shared/runs/llama-1b
+          env:
+            - name: NODES
+              value: "8"
+            - name: NODE_RANK
+              valueFrom:
+                fieldRef:
+                  fieldPath: metadata.annotations['batch.kubernetes.io/job-completion-index']
+            - name: MAIN_ADDRESS
+              value: pretrain-0.pretrain
+            - name: MAX_RESTARTS # the Job restarts whole pods, so that all count their attempts alike
+              value: "0"
+            - name: LOCAL_CACHE
+              value: /cache
+          resources:
+            limits:
+              nvidia.com/gpu: 8
+          volumeMounts:
+            - {name: shared, mountPath: /shared}
+            - {name: cache, mountPath: /cache}
+            - {name: shared-memory, mountPath: /dev/shm}
+      volumes:
+        - name: shared
+          persistentVolumeClaim:
+            claimName: YOUR_CLAIM
+        - name: cache
+          emptyDir: {}
+        - name: shared-memory
+          emptyDir:
+            medium: Memory

@@ -1,0 +1,226 @@
+"""The trainer's options. The defaults are the demo's."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal
+
+from jsonargparse import ArgumentError, ArgumentParser, set_parsing_settings
+
+from sharded_sf.pretrain.errors import ConfigError
+
+
+def _require_at_least(minimum: int, options: object, *names: str) -> None:
+    for name in names:
+        value = getattr(options, name)
+        if value is not None and not value >= minimum:
+            raise ConfigError(f"{name} must be at least {minimum}, not {value}")
+
+
+def _require_positive(options: object, *names: str) -> None:
+    for name in names:
+        value = getattr(options, name)
+        if value is not None and not 0 < value < float("inf"):
+            raise ConfigError(f"{name} must be positive, not {value}")
+
+
+@dataclass(kw_only=True)
+class ModelConfig:
+    """The model."""
+
+    name: str | None = None
+    """A `transformers` model type such as llama, a hub name or a folder. Without one, a small Llama."""
+    pretrained: bool = False
+    """Start from the weights at `name`, and not from random ones."""
+    config: dict[str, Any] = field(default_factory=dict)
+    """Settings of the `transformers` config to change, such as hidden_size."""
+    activation_checkpointing: bool = False
+    """Recompute each block's activations in the backward pass."""
+    compile: bool = False
+    """Run the blocks and the loss through torch.compile."""
+
+    def __post_init__(self) -> None:
+        if self.pretrained and self.name is None:
+            raise ConfigError("model.pretrained needs model.name: a hub name or a folder")
+
+
+@dataclass(kw_only=True)
+class SourceConfig:
+    """One source of training data."""
+
+    path: str | None = None
+    """A file, a glob, a folder or a hub name. Without one, the source of Python's standard library."""
+    name: str | None = None
+    """What the logs call this source."""
+    weight: float = 1.0
+    """The source's share of the sequences, relative to the other sources."""
+    text_column: str = "text"
+    """The column or JSON key that holds the text."""
+    sample_by: Literal["line", "paragraph", "file"] = "line"
+    """What makes one document in a plain text file."""
+    subset: str | None = None
+    """The configuration of a hub dataset, such as sample-10BT."""
+    split: str = "train"
+    """The split of a hub dataset to train on."""
+    validation_split: str | None = None
+    """The split of a hub dataset to validate on."""
+    validation_path: str | None = None
+    """Files to validate on. Without them or a split, some of the source is held out."""
+    token_dtype: Literal["uint16", "uint32"] | None = None
+    """The type in flat token files. By default, the narrowest that holds the vocabulary."""
+
+    def __post_init__(self) -> None:
+        _require_positive(self, "weight")
+        if self.validation_path and self.validation_split:
+            raise ConfigError("give validation_path or validation_split, not both")
+        if self.path is None and self.validation_path:
+            raise ConfigError("validation_path needs a path to train on")
+
+
+@dataclass(kw_only=True)
+class DataConfig(SourceConfig):
+    """The data: one source, or a list of them under `sources`."""
+
+    sources: list[SourceConfig] = field(default_factory=list)
+    """Several sources to mix by weight."""
+    tokenizer: str | None = None
+    """A hub name, a folder, or bytes. By default, the one saved with the token shards, or else bytes."""
+    validation_tokens: int = 32_768
+    """About how many tokens of each source a validation reads."""
+    repeat: bool = True
+    """Start a source again when it runs out. If false, the run finishes there."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _require_at_least(2, self, "validation_tokens")
+        stray = [each.name for each in fields(SourceConfig) if getattr(self, each.name) != each.default]
+        if self.sources and stray:
+            raise ConfigError(f"with data.sources, set {stray[0]} in each source, not as data.{stray[0]}")
+
+    @property
+    def mix(self) -> Sequence[SourceConfig]:
+        return self.sources or [self]
+
+
+@dataclass(kw_only=True)
+class OptimizerConfig:
+    """The optimizer and its learning rate."""
+
+    name: str = "RefinedSFAdamW"
+    """RefinedSFAdamW, AdamW, Sophia, SophiaGPlus, StableAdamW, or an import path."""
+    lr: float = 3e-3
+    """The peak learning rate."""
+    betas: tuple[float, ...] | None = None
+    """By default, the optimizer's own."""
+    weight_decay: float = 0.1
+    """Applies to matrices. Norms and biases get none."""
+    warmup_steps: int = 20
+    """The length of the linear warm-up."""
+    schedule: Literal["constant", "cosine"] = "constant"
+    """What follows the warm-up. Schedule-Free wants constant; cosine falls to zero after the last step."""
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    """The optimizer's other arguments, such as decoupling_c and storage."""
+
+    def __post_init__(self) -> None:
+        _require_at_least(0, self, "lr", "weight_decay", "warmup_steps")
+        for name in ("lr", "betas", "weight_decay", "warmup_steps"):
+            if name in self.kwargs:
+                raise ConfigError(f"set optimizer.{name}, not optimizer.kwargs.{name}")
+
+
+@dataclass(kw_only=True)
+class TrainConfig:
+    """Pretrain a causal language model. Run the same command again to resume it."""
+
+    model: ModelConfig = field(default_factory=ModelConfig)
+    data: DataConfig = field(default_factory=DataConfig)
+    optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
+
+    output_dir: str = "runs/demo"
+    """Where the logs, the checkpoints and the model go. Every rank must see it."""
+    steps: int = 200
+    """The step to stop at. A larger number extends a finished run."""
+    seed: int = 0
+    """Fixes the initial weights, the order of the data and dropout."""
+    context: int = 128
+    """The tokens in a sequence."""
+    batch_tokens: int = 3072
+    """The tokens in a step, over all ranks."""
+    micro_batch_size: int = 12
+    """The most sequences that a rank takes in one forward pass. Accumulation makes up the rest."""
+    max_grad_norm: float | None = None
+    """Clip the whole gradient to this norm."""
+
+    validate_every: int = 50
+    """Validate after this many steps, and after the last."""
+    save_every: int = 100
+    """Save a checkpoint after this many steps, and after the last."""
+    keep_last: int = 3
+    """How many of the newest checkpoints to keep."""
+    keep_every: int | None = None
+    """Also keep for good the checkpoints whose step is a multiple of this."""
+    trackers: list[str] = field(default_factory=list)
+    """Accelerate's trackers to log to, such as tensorboard and wandb."""
+    peak_tflops: float | None = None
+    """One device's peak, for model FLOPs utilisation. Known for the common data-centre GPUs."""
+    sample_tokens: int = 200
+    """The length of the sample printed at the end."""
+
+    resume_from: str | None = None
+    """Go back to this checkpoint. Later ones are set aside."""
+    skip_batches: list[tuple[int, int]] = field(default_factory=list)
+    """Ranges of batches to leave out, both ends included: [[1200, 1250]]."""
+    new_phase: bool = False
+    """Accept other data than the checkpoint's, and restart the average."""
+    time_limit_minutes: float | None = None
+    """Save and exit after this long."""
+    timeout_seconds: float = 900.0
+    """End the job when a step, with its validation, or a wait for another rank takes this long."""
+    max_skipped_steps: int = 10
+    """Stop after this many steps in a row with a gradient that is not finite."""
+
+    dry_run: bool = False
+    """Check the options and print the model's size and memory, without training."""
+    dry_run_ranks: int = 1
+    """The number of ranks that the dry run plans for."""
+
+    def __post_init__(self) -> None:
+        _require_at_least(0, self, "seed", "sample_tokens")
+        _require_at_least(1, self, "steps", "context", "batch_tokens", "micro_batch_size", "dry_run_ranks")
+        _require_at_least(1, self, "validate_every", "save_every", "keep_last", "keep_every")
+        _require_at_least(1, self, "max_skipped_steps")
+        _require_positive(self, "max_grad_norm", "peak_tflops", "time_limit_minutes", "timeout_seconds")
+        if self.batch_tokens % self.context:
+            raise ConfigError(f"batch_tokens {self.batch_tokens} is no multiple of context {self.context}")
+        if self.keep_every and self.keep_every % self.save_every:
+            raise ConfigError(f"keep_every {self.keep_every} is no multiple of save_every {self.save_every}")
+        for first, last in self.skip_batches:
+            if not 1 <= first <= last:
+                raise ConfigError(f"skip_batches needs 1 <= first <= last, not [{first}, {last}]")
+
+    @property
+    def batch_sequences(self) -> int:
+        return self.batch_tokens // self.context
+
+    def micro_batches(self, ranks: int) -> tuple[int, int]:
+        """How many micro-batches a rank runs in a step, and the sequences in each."""
+        share, left_over = divmod(self.batch_sequences, ranks)
+        if left_over:
+            raise ConfigError(
+                f"a batch of {self.batch_sequences} sequences does not divide among {ranks} ranks: "
+                f"make batch_tokens a multiple of {self.context * ranks}"
+            )
+        size = max(size for size in range(1, min(share, self.micro_batch_size) + 1) if share % size == 0)
+        return share // size, size
+
+
+def parse_config(argv: Sequence[str] | None = None) -> TrainConfig:
+    """Read the options from `--config FILE` and dotted flags. Later ones win."""
+    set_parsing_settings(docstring_parse_attribute_docstrings=True)
+    parser = ArgumentParser(prog="sharded_sf.pretrain", exit_on_error=False, allow_abbrev=False)
+    parser.add_argument("--config", action="config", help="A YAML file of options.")
+    parser.add_class_arguments(TrainConfig)
+    try:
+        options = parser.instantiate(parser.parse_args(argv))
+    except ArgumentError as error:
+        raise ConfigError(str(error)) from None
+    return TrainConfig(**{each.name: options[each.name] for each in fields(TrainConfig)})

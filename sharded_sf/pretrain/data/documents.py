@@ -1,0 +1,182 @@
+"""Reading documents from files and datasets, from any place that an earlier read reached."""
+
+import io
+import json
+import lzma
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import groupby, islice
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from sharded_sf.pretrain.errors import DataError
+
+COMPRESSIONS = (".gz", ".zst", ".bz2", ".xz", ".lz4")
+
+
+class Place(NamedTuple):
+    """Where a read goes on: after `row` rows or lines, which in a file of lines is at `byte`."""
+
+    row: int = 0
+    byte: int = 0
+
+
+Rows = Iterator[tuple[object, Place]]
+
+
+class Part(ABC):
+    """One file of a source, or one shard of a dataset."""
+
+    row_word = "row"
+
+    @abstractmethod
+    def _rows(self, start: Place) -> Rows: ...
+
+    def documents(self, start: Place) -> Iterator[tuple[str, Place]]:
+        """Each text that is not blank, with the place after it."""
+        try:
+            for text, place in self._rows(start):
+                if not isinstance(text, str | None):
+                    raise self._error(place, f"expected text, but found {type(text).__name__}")
+                if text and not text.isspace():
+                    yield text, place
+        except (OSError, EOFError, ValueError, lzma.LZMAError, pa.ArrowException) as error:
+            raise DataError(f"cannot read {self}: {error}") from None
+
+    def _error(self, place: Place, cause: str) -> DataError:
+        return DataError(f"{self}, {self.row_word} {place.row}: {cause}")
+
+    def _cell(self, row: Mapping[str, object], column: str, place: Place) -> object:
+        if column not in row:
+            raise self._error(place, _no_column(column, list(row)))
+        return row[column]
+
+
+def _no_column(column: str, columns: Sequence[str]) -> str:
+    return f"there is no column {column!r}, only {columns}; set text_column"
+
+
+@dataclass
+class File(Part):
+    path: Path
+
+    def __str__(self) -> str:
+        return str(self.path)
+
+
+@dataclass
+class ParquetFile(File):
+    column: str
+
+    def _rows(self, start: Place) -> Rows:
+        with pq.ParquetFile(self.path, buffer_size=1 << 20, pre_buffer=False) as file:
+            if self.column not in file.schema_arrow.names:
+                raise DataError(f"{self}: {_no_column(self.column, file.schema_arrow.names)}")
+            group_end = 0
+            for group in range(file.num_row_groups):
+                row, group_end = group_end, group_end + file.metadata.row_group(group).num_rows
+                if group_end <= start.row:
+                    continue
+                for batch in file.iter_batches(1024, row_groups=[group], columns=[self.column]):
+                    for text in batch.column(0).to_pylist():
+                        row += 1
+                        if row > start.row:
+                            yield text, Place(row)
+
+
+class FileOfLines(File):
+    row_word = "line"
+
+    def _lines(self, start: Place) -> Iterator[tuple[str, Place]]:
+        row, byte = start
+        compressed = self.path.suffix in COMPRESSIONS  # such a file cannot be entered in the middle
+        with self._open() as file:
+            if not compressed:
+                file.seek(byte)
+            for line in islice(file, row if compressed else 0, None):
+                row, byte = row + 1, byte + len(line)
+                try:
+                    yield line.decode("utf-8-sig").rstrip("\r\n"), Place(row, byte)
+                except UnicodeDecodeError as error:
+                    raise self._error(Place(row), f"the text is not UTF-8 ({error.reason})") from None
+
+    def _open(self) -> IO[bytes]:
+        if self.path.suffix == ".xz":
+            return lzma.open(self.path)
+        return io.BufferedReader(pa.input_stream(self.path, compression="detect"), 1 << 20)
+
+
+@dataclass
+class JsonLinesFile(FileOfLines):
+    column: str
+
+    def _rows(self, start: Place) -> Rows:
+        for line, place in self._lines(start):
+            if not line.strip():
+                continue
+            try:
+                row = json.loads(line)
+            except json.JSONDecodeError as error:
+                cause = f"expected one JSON object a line ({error.msg}: character {error.pos + 1})"
+                raise self._error(place, cause) from None
+            if not isinstance(row, dict):
+                raise self._error(place, f"expected one JSON object a line, but found {type(row).__name__}")
+            text = self._cell(row, self.column, place)
+            try:
+                str(text).encode()
+            except UnicodeEncodeError:
+                raise self._error(place, "the text holds half of a surrogate pair") from None
+            yield text, place
+
+
+@dataclass
+class TextFile(FileOfLines):
+    sample_by: str
+
+    def _rows(self, start: Place) -> Rows:
+        lines = self._lines(start)
+        if self.sample_by == "line":
+            yield from lines
+            return
+        for _, group in groupby(lines, lambda line: self.sample_by == "file" or bool(line[0].strip())):
+            texts, places = zip(*group, strict=True)
+            yield "\n".join(texts).strip("\n"), places[-1]
+
+
+@dataclass
+class DatasetShard(Part):
+    name: str
+    dataset: Any  # a datasets.IterableDataset
+    index: int
+    column: str
+
+    def __str__(self) -> str:
+        return f"{self.name} (shard {self.index})"
+
+    def _rows(self, start: Place) -> Rows:
+        shard = self.dataset.shard(self.dataset.num_shards, self.index)
+        for number, row in enumerate(islice(shard, start.row, None), start.row + 1):
+            yield self._cell(row, self.column, Place(number)), Place(number)
+
+
+class Bookmark(NamedTuple):
+    """A place in one of a source's parts."""
+
+    part: int = 0
+    row: int = 0
+    byte: int = 0
+
+
+BEGINNING = Bookmark()
+
+
+def read_documents(parts: Sequence[Part], start: Bookmark = BEGINNING) -> Iterator[tuple[str, Bookmark]]:
+    place = Place(start.row, start.byte)
+    for index in range(start.part, len(parts)):
+        for text, after in parts[index].documents(place):
+            yield text, Bookmark(index, *after)
+        place = Place()

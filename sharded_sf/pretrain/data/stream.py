@@ -1,0 +1,66 @@
+"""Text that is tokenized as training goes."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from sharded_sf.pretrain.data.corpus import Corpus
+from sharded_sf.pretrain.data.documents import BEGINNING, Bookmark
+from sharded_sf.pretrain.data.source import Source
+from sharded_sf.pretrain.data.tokenizer import Tokenizer
+
+
+class Block(NamedTuple):
+    """Enough to make a block of tokens again."""
+
+    epoch: int = 0
+    number: int = 0
+    start: Bookmark = BEGINNING
+
+
+@dataclass(kw_only=True)
+class Stream(Source):
+    """Reads a block of documents at a time, shuffles them and packs them. A resume reads one block again."""
+
+    corpus: Corpus
+    tokenizer: Tokenizer
+    _block: Block = field(default_factory=Block)
+    _used: int = 0
+    _tokens: np.ndarray = field(default_factory=lambda: np.empty(0))
+    _upcoming: Iterator[tuple[Block, np.ndarray]] | None = None
+
+    def read(self, first: int, count: int, wanted: np.ndarray) -> np.ndarray:
+        if self._upcoming is None:
+            self._upcoming = self._blocks_from(self._block)
+            self._block, self._tokens = next(self._upcoming)
+        sequences = np.empty(count * self.order.length, self.tokenizer.dtype)
+        filled = 0
+        while filled < len(sequences):
+            if self._used == len(self._tokens):
+                self._block, self._tokens = next(self._upcoming)
+                self._used = 0
+            piece = self._tokens[self._used : self._used + len(sequences) - filled]
+            sequences[filled : filled + len(piece)] = piece
+            filled, self._used = filled + len(piece), self._used + len(piece)
+        return sequences.reshape(count, self.order.length)[wanted]
+
+    def tell(self) -> Any:
+        epoch, number, start = self._block
+        return {"epoch": epoch, "block": number, "start": list(start), "used": self._used}
+
+    def seek(self, position: Any) -> None:
+        self._upcoming, self._block, self._used = None, Block(), 0
+        if position is not None:
+            self._block = Block(position["epoch"], position["block"], Bookmark(*position["start"]))
+            self._used = position["used"]
+
+    def _blocks_from(self, block: Block) -> Iterator[tuple[Block, np.ndarray]]:
+        while True:
+            for texts, end in self.corpus.blocks(block.start):
+                shuffled = np.random.default_rng([self.order.seed, block.number]).permutation(len(texts))
+                yield block, self.tokenizer.pack([texts[index] for index in shuffled])
+                block = Block(block.epoch, block.number + 1, end)
+            block = Block(block.epoch + 1, block.number)
+            self._start_again(block.epoch)

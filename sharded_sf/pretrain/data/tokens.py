@@ -1,0 +1,101 @@
+"""Tokens that can be read at any place: shards, flat files, and the default text."""
+
+import bisect
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import accumulate
+from pathlib import Path
+
+import numpy as np
+
+from sharded_sf.pretrain.data.shuffle import shuffled
+from sharded_sf.pretrain.data.source import Source
+from sharded_sf.pretrain.errors import DataError, TokenError
+
+_MOST_OPEN_FILES = 512  # each map holds a file descriptor, of which a process often gets 1,024
+_ORDER_AHEAD = 1 << 14
+
+
+class TokenFiles:
+    """Memory-mapped files that slice like one array."""
+
+    def __init__(self, paths: Sequence[Path], dtype: np.dtype, vocabulary_size: int) -> None:
+        self._paths = [path for path in paths if path.stat().st_size]
+        self._dtype, self._vocabulary_size = dtype, vocabulary_size
+        self._maps: dict[int, np.ndarray] = {}
+        self._starts = [0, *accumulate(len(self._map(path)) for path in self._paths)]
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def __getitem__(self, span: slice) -> np.ndarray:
+        start, stop, _ = span.indices(len(self))
+        pieces = []
+        while start < stop:
+            index = bisect.bisect_right(self._starts, start) - 1
+            if index not in self._maps:
+                if len(self._maps) == _MOST_OPEN_FILES:
+                    self._maps.popitem()
+                self._maps[index] = self._map(self._paths[index])
+            pieces.append(self._maps[index][start - self._starts[index] : stop - self._starts[index]])
+            if (largest := pieces[-1].max()) >= self._vocabulary_size:
+                raise TokenError(
+                    f"{self._paths[index]} holds the token {largest}, but the tokenizer has only "
+                    f"{self._vocabulary_size}: check data.tokenizer and token_dtype"
+                )
+            start += len(pieces[-1])
+        return pieces[0] if len(pieces) == 1 else np.concatenate([np.empty(0, self._dtype), *pieces])
+
+    def __getstate__(self) -> dict[str, object]:
+        return {**vars(self), "_maps": {}}
+
+    def _map(self, path: Path) -> np.ndarray:
+        try:
+            tokens = np.load(path, "r") if path.suffix == ".npy" else np.memmap(path, self._dtype, "r")
+        except (OSError, ValueError) as error:
+            raise DataError(f"cannot read {path} as {self._dtype} tokens: {error}") from None
+        if tokens.dtype.kind not in "iu" or not tokens.flags.c_contiguous:
+            raise DataError(f"{path} must hold integers in row-major order, but has {tokens.dtype}")
+        # Unsigned, a negative id fails the check against the vocabulary.
+        flat = np.asarray(tokens).reshape(-1).view(tokens.dtype.str.replace("i", "u"))
+        if path.suffix != ".npy" and self._dtype == np.uint16 and _looks_twice_as_wide(flat[:4096]):
+            raise DataError(f"{path} seems to hold uint32 tokens: set token_dtype to uint32")
+        return flat
+
+
+def _looks_twice_as_wide(tokens: np.ndarray) -> bool:
+    return len(tokens) >= 64 and bool(tokens[0::2].any()) and not tokens[1::2].any()
+
+
+@dataclass(kw_only=True)
+class Windows(Source):
+    """Cuts the first `training_tokens` into sequences, and visits each once an epoch, in a random order."""
+
+    tokens: TokenFiles | np.ndarray
+    training_tokens: int
+    _ahead: tuple[int, np.ndarray] = field(default_factory=lambda: (0, np.empty(0, np.int64)))
+
+    def __post_init__(self) -> None:
+        self._windows = self.training_tokens // self.order.length
+        if not self._windows:
+            raise DataError(
+                f"{self.name} has {self.training_tokens} tokens to train on, and one sequence needs {self.order.length}"
+            )
+
+    def read(self, first: int, count: int, wanted: np.ndarray) -> np.ndarray:
+        epoch = (first + count - 1) // self._windows
+        if epoch > 0 and (not self.order.repeat or epoch > (first - 1) // self._windows):
+            self._start_again(epoch)
+        length = self.order.length
+        sequences = np.empty((len(wanted), length), np.uint32)
+        for row, window in enumerate(self._windows_at(first, count)[wanted].tolist()):
+            sequences[row] = self.tokens[window * length : (window + 1) * length]
+        return sequences
+
+    def _windows_at(self, first: int, count: int) -> np.ndarray:
+        # Shuffling costs much the same for a few indices as for thousands, so it is done ahead.
+        start, windows = self._ahead
+        if not start <= first <= start + len(windows) - count:
+            epochs, indices = np.divmod(first + np.arange(max(count, _ORDER_AHEAD)), self._windows)
+            start, windows = self._ahead = first, shuffled(indices, self._windows, self.order.seed, epochs)
+        return windows[first - start : first - start + count]

@@ -1,0 +1,85 @@
+"""Building any optimizer from the options, and its learning rate at each step."""
+
+import inspect
+import math
+import pkgutil
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from sharded_sf.optim import RefinedSFAdamW
+from sharded_sf.pretrain.config import TrainConfig
+from sharded_sf.pretrain.errors import ConfigError
+
+SHORT_NAMES = {
+    "RefinedSFAdamW": "sharded_sf.RefinedSFAdamW",
+    "AdamW": "torch.optim.AdamW",
+    "Sophia": "sharded_sf.Sophia",
+    "SophiaGPlus": "sharded_sf.SophiaGPlus",
+    "StableAdamW": "sharded_sf.StableAdamW",
+}
+
+
+def build_optimizer(parameters: Iterable[torch.Tensor], config: TrainConfig) -> torch.optim.Optimizer:
+    options = config.optimizer
+    kind = _optimizer_class(options.name)
+    arguments: dict[str, Any] = {"lr": options.lr, **options.kwargs}
+    if options.betas is not None:
+        arguments["betas"] = tuple(options.betas)
+    accepted = inspect.signature(kind).parameters
+    if "weight_decay" in accepted or options.weight_decay:
+        arguments["weight_decay"] = options.weight_decay
+    if "tokens_per_step" in accepted:
+        arguments.setdefault("tokens_per_step", config.batch_tokens)
+    if kind is torch.optim.AdamW and "foreach" not in arguments:
+        arguments.setdefault("fused", True)
+
+    trained = [parameter for parameter in parameters if parameter.requires_grad]
+    groups: list[dict[str, Any]] = [
+        {"params": [parameter for parameter in trained if _is_matrix(parameter)]},
+        {"params": [parameter for parameter in trained if not _is_matrix(parameter)], "weight_decay": 0.0},
+    ]
+    try:
+        return kind([group for group in groups if group["params"]], **arguments)
+    except (TypeError, ValueError) as error:
+        raise ConfigError(f"cannot build the optimizer {options.name}: {error}") from None
+
+
+def _optimizer_class(name: str) -> Any:
+    try:
+        kind = pkgutil.resolve_name(SHORT_NAMES.get(name, name))
+    except (ImportError, AttributeError, ValueError) as error:
+        raise ConfigError(
+            f"optimizer.name {name} is neither one of {', '.join(SHORT_NAMES)} nor an import path ({error})"
+        ) from None
+    if not (isinstance(kind, type) and issubclass(kind, torch.optim.Optimizer)):
+        raise ConfigError(f"optimizer.name {name} is not a subclass of torch.optim.Optimizer")
+    if hasattr(kind, "eval") and not issubclass(kind, RefinedSFAdamW):
+        raise ConfigError(
+            f"{name} has modes of its own, so it would be validated and exported at the wrong weights: "
+            "for the original Schedule-Free AdamW, set optimizer.kwargs.decoupling_c to null"
+        )
+    return kind
+
+
+def _is_matrix(parameter: torch.Tensor) -> bool:
+    # ZeRO-3 leaves a parameter empty, and keeps its shape beside it.
+    return len(getattr(parameter, "ds_shape", parameter.shape)) >= 2
+
+
+def hyperparameters(optimizer: torch.optim.Optimizer) -> list[dict[str, Any]]:
+    """Each group's values of what the constructor takes."""
+    names = {*inspect.signature(type(optimizer)).parameters, "weight_decay"} - {"params"}
+    return [{name: group[name] for name in names & group.keys()} for group in optimizer.param_groups]
+
+
+def learning_rate(config: TrainConfig, step: int) -> float:
+    """The rate of a step, counted from 1. The optimizer's own warm-up is never used."""
+    options = config.optimizer
+    if step <= options.warmup_steps:
+        return options.lr * step / options.warmup_steps
+    if options.schedule == "constant":
+        return options.lr
+    elapsed = (step - 1 - options.warmup_steps) / (config.steps - options.warmup_steps)
+    return options.lr * (1 + math.cos(math.pi * elapsed)) / 2
