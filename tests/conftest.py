@@ -1,5 +1,6 @@
 import functools
 import os
+import shutil
 import sys
 from pathlib import Path
 
@@ -8,6 +9,8 @@ import pytest
 from tests.ranks import Ranks
 
 os.environ.update(DS_ACCELERATOR="cpu", GLOO_SOCKET_IFNAME="lo")
+if not shutil.which("nvidia-smi"):
+    os.environ["TRITON_INTERPRET"] = "1"  # before anything imports Triton
 # DeepSpeed looks for ninja on the PATH, and tests run `accelerate` and `sharded-sf` from it.
 os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
 

@@ -1,5 +1,6 @@
 """Real gloo ranks that stay alive between tests, so that a case does not pay for a spawn."""
 
+import gc
 import multiprocessing
 import multiprocessing.connection
 import os
@@ -32,6 +33,7 @@ def _serve(rank, size, port, pipe):
     torch.distributed.init_process_group("gloo", timeout=timedelta(seconds=TIMEOUT))
     while True:
         function, args, kwargs = pipe.recv()
+        gc.freeze()  # DeepSpeed collects garbage many times as it starts, and should not walk all that came before
         try:
             pipe.send((True, function(*args, **kwargs)))
         except BaseException:

@@ -27,7 +27,8 @@ CHUNK = 1 << 18  # elements at a time, for a job that a table cannot describe
 def backend(device: torch.device) -> ModuleType | None:
     """The compiled backend for a device. Without one, eager torch does the work."""
     if device.type == "cpu":
-        return import_module("sharded_sf.kernels.cpu")
+        module = import_module("sharded_sf.kernels.cpu")
+        return module if module.USABLE else None
     if device.type == "cuda" and find_spec("triton"):
         return import_module("sharded_sf.kernels.gpu")
     return None

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from llvmlite import ir
 from numba.core import cgutils
+from numba.core.codegen import get_host_cpu_features
 from numba.extending import intrinsic
 
 from sharded_sf.kernels.table import ADDRESSES, FIRST_BLOCK, NUMEL, POSITION, SCALARS, Table
@@ -18,6 +19,9 @@ from sharded_sf.kernels.trace import Node, Program
 
 BLOCK = 1 << 16  # elements that a thread takes at a time
 _LANES = 16  # LLVM splits this into the widest registers that the processor has
+
+# An x86 from before 2012, or an emulator's default one, has no fp16 conversions, and numba would crash on them.
+USABLE = "-f16c" not in get_host_cpu_features()
 
 _I32, _I64 = ir.IntType(32), ir.IntType(64)
 _TYPES = {

@@ -1,6 +1,7 @@
 """Values that record the arithmetic done on them, and the straight-line program that results.
 
-Every operation has one type and is rounded by itself, so all three backends give the same bits.
+Every operation has one type and is rounded by itself, so the backends give the same bits, as far as torch's
+square root allows.
 """
 
 from __future__ import annotations
@@ -104,6 +105,8 @@ class Value:
 
     def to(self, dtype: str) -> Value:
         """Convert between floats, to nearest, or between integers, keeping the sign or the low bits."""
+        if (self.dtype, dtype) == ("float64", "float16"):  # processors have no instruction for this
+            return self.to("float32").to(dtype)
         return self if dtype == self.dtype else self.emit("cast", dtype, self)
 
     def view(self, dtype: str) -> Value:

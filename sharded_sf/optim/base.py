@@ -29,6 +29,8 @@ class KernelOptimizer(torch.optim.Optimizer):
     """An optimizer whose step is a function of one element. Subclasses give `_slots` and `_update`."""
 
     COUNTERS: ClassVar[dict[str, Any]] = {"step": 0}  # each entry's own, on the host, as they start
+    engine: Engine | None  # set by `attach`
+    _shards: dict[torch.Tensor, Shard]
 
     def __init__(self, params: ParamsT, defaults: dict[str, Any]) -> None:
         check_hyperparameters(defaults)
@@ -58,7 +60,7 @@ class KernelOptimizer(torch.optim.Optimizer):
         """Called when `load_state_dict` has replaced the state."""
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        if self.engine is not None and not all(param in self._given for param in self._params()):
+        if self.engine is not None and self.engine.owns_groups:
             raise RuntimeError("a group cannot be added once the engine has partitioned the optimizer")
         super().add_param_group(param_group)
         try:
@@ -143,8 +145,7 @@ class KernelOptimizer(torch.optim.Optimizer):
             self._grad_scale, self._copies = 1.0, {}
 
     def _start_detached(self, given: list[torch.Tensor]) -> None:
-        self.engine: Engine | None = None
-        self._shards: dict[torch.Tensor, Shard] = {}
+        self.engine, self._shards = None, {}
         self._given = WeakIdKeyDictionary((param, True) for param in given)
         self._launcher = Launcher()
         self._grad_scale, self._copies = 1.0, {}

@@ -42,6 +42,7 @@ class Engine(ABC):
     """Under sharding, every rank must call the same methods in the same order."""
 
     sharded = False  # whether ranks hold different pieces
+    owns_groups = False  # whether the engine has put tensors of its own in the optimizer's groups
 
     def __init__(self, module: torch.nn.Module, optimizer: torch.optim.Optimizer) -> None:
         self.module, self.optimizer = module, optimizer  # both bare

@@ -2,10 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 from torch.distributed.tensor import DTensor
+from torch.distributed.tensor._dtensor_spec import TensorMeta
 
 from sharded_sf.kernels import Launcher
 from sharded_sf.kernels.element import Function
@@ -26,8 +28,9 @@ def new_slot(param: torch.Tensor, dtype: torch.dtype, device: str | None = None)
     zeros = torch.zeros_like(local(param), dtype=dtype, device=device, requires_grad=False)
     if not isinstance(param, DTensor):
         return zeros
-    spec = param.detach().to("meta", dtype)._spec
-    return DTensor(zeros, spec, requires_grad=False)  # type: ignore[call-arg, arg-type]
+    # Not `from_local`, which would move offloaded state to the mesh's device.
+    spec = replace(param._spec, tensor_meta=TensorMeta(param.shape, param.stride(), dtype))
+    return DTensor(zeros, spec, requires_grad=False)
 
 
 def real_dtype(weight: torch.dtype) -> torch.dtype:

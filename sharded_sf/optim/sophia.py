@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.optim.optimizer import ParamsT
 
-from sharded_sf.kernels import Element
+from sharded_sf.kernels import Element, Value
 from sharded_sf.optim.base import Advance, KernelOptimizer, unwrap
 from sharded_sf.optim.entries import local, real_dtype
 from sharded_sf.optim.weights import correction_slot, load_gradient, load_weight, store_weight
@@ -17,8 +17,8 @@ from sharded_sf.rules import sophia
 from sharded_sf.rules.values import moving_average
 
 
-def _average(e: Element, slot: str, sample: Any, rate: Any) -> Any:
-    average: Any = moving_average(e.load(slot), sample, rate)
+def _average(e: Element, slot: str, sample: Value, rate: Value) -> Value:
+    average = moving_average(e.load(slot), sample, rate)
     e.store(slot, average)
     return average
 

@@ -1,9 +1,9 @@
 """What a rule may do with its arguments."""
 
-from typing import Any, Protocol, Self
+from typing import Any, Protocol, Self, TypeVar
 
 
-class Real(Protocol):
+class Arithmetic(Protocol):
     """A torch tensor or a kernel's value. A rule that uses only these operations runs on both."""
 
     def __add__(self, other: Any, /) -> Self: ...
@@ -12,6 +12,9 @@ class Real(Protocol):
     def __truediv__(self, other: Any, /) -> Self: ...
     def sqrt(self) -> Self: ...
     def clamp(self, min: Any = None, max: Any = None) -> Self: ...
+
+
+Real = TypeVar("Real", bound=Arithmetic)
 
 
 def moving_average(average: Real, sample: Real, rate: Any) -> Real:

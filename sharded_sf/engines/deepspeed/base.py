@@ -20,6 +20,7 @@ class DeepSpeed(Replicated):
         super().__init__(bare_module(engine), optimizer)
         self.engine = engine
         self.zero = engine.optimizer  # DeepSpeed's wrapper around the optimizer, if it has one
+        self.owns_groups = self.zero is not optimizer
 
     def adopt(self, fused_step: bool) -> None:
         stepped = {shard.tensor for shard in self.shards()}
@@ -31,6 +32,9 @@ class DeepSpeed(Replicated):
                 )
             del self.optimizer.state[param]
         hooks.install(self.engine, self.optimizer)
+
+    def took_weights_alone(self) -> None:
+        """Called after DeepSpeed has loaded a checkpoint without the optimizer's state."""
 
     def counters(self) -> dict[str, Any]:
         counters = {name: getattr(self.engine, name) for name in _PROGRESS}
@@ -54,7 +58,7 @@ class DeepSpeed(Replicated):
             for name in "_global_grad_norm", "micro_steps":
                 restore.callback(setattr, self.engine, name, getattr(self.engine, name))
             restore.enter_context(patch.object(self.engine, "lr_scheduler", None))
-            if self.zero is self.optimizer:
+            if not self.owns_groups:
                 restore.enter_context(patch.object(self.engine, "gradient_clipping", lambda: 0.0))
             else:
                 restore.enter_context(patch.object(self.zero, "clip_grad", 0.0))

@@ -38,6 +38,8 @@ def _load_checkpoint(optimizer: RefinedSFAdamW, method: Callable[..., Any], *arg
     try:
         path, client_state = method(*args, **kwargs)
         if path is not None and optimizer.state is state:  # weights only: they are a new start, not an edit
+            stage: Any = optimizer.engine
+            stage.took_weights_alone()
             optimizer.reset()
     finally:
         (optimizer.train if training else optimizer.eval)()

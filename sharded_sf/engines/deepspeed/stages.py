@@ -38,6 +38,9 @@ class HalfStage0(DeepSpeed):
             self.zero.refresh_fp32_params()
         super().adopt(fused_step)
 
+    def took_weights_alone(self) -> None:
+        self.zero.refresh_fp32_params()  # in this stage DeepSpeed leaves the masters as they were
+
     def _pairs(self) -> Iterable[tuple[int, torch.Tensor, torch.Tensor]]:
         for index, pair in enumerate(zip(self.zero.fp16_groups, self.zero.fp32_groups, strict=True)):
             yield from ((index, param, master) for param, master in zip(*pair, strict=True))
@@ -117,7 +120,7 @@ class Stage3(DeepSpeed):
         zero = self.zero
         for index in range(len(zero.fp16_groups)):
             zero._reassign_or_swap_out_partitioned_parameters(index)
-        for param in self.module.parameters():
+        for param in self.engine.parameters():
             param.ds_secondary_tensor = None  # hpZ's copy; DeepSpeed's own method skips frozen weights
         if zero.persistent_parameters:
             zero.persistent_parameters[0].all_gather(zero.persistent_parameters)

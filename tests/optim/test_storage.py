@@ -1,0 +1,93 @@
+"""What lean and compact storage cost, and what they lose."""
+
+import pytest
+import torch
+
+import sharded_sf
+from tests.optim.helpers import assert_identical, make, train, x_of
+
+
+def held_bytes(optimizer):
+    params = optimizer.param_groups[0]["params"]
+    tensors = [*params, *(t for state in optimizer.state.values() for t in state.values() if torch.is_tensor(t))]
+    return sum(tensor.nbytes for tensor in tensors) / sum(param.numel() for param in params)
+
+
+@pytest.mark.parametrize(
+    ("storage", "dtype", "expected"),
+    [
+        ("full", torch.float32, 16),
+        ("lean", torch.float32, 12),
+        ("compact", torch.float32, 8),
+        ("full", torch.bfloat16, 14),
+        ("lean", torch.bfloat16, 12),
+        ("compact", torch.bfloat16, 8),
+    ],
+)
+def test_bytes_for_a_parameter(storage, dtype, expected):
+    _, optimizer = make(storage, dtype)
+    train(optimizer, 3)
+    keys = optimizer.state_dict()["state"][0].keys()
+    with sharded_sf.averaged(optimizer):
+        assert held_bytes(optimizer) == expected
+        assert optimizer.state_dict()["state"][0].keys() == keys
+    assert held_bytes(optimizer) == expected
+    assert not optimizer.storage.parked
+
+
+def test_rounding_leaves_the_global_generator_alone():
+    _, optimizer = make("compact")
+    before = torch.get_rng_state()
+    train(optimizer, 3)
+    assert_identical(torch.get_rng_state(), before)
+
+
+def side_by_side(steps, gradient, storages, start=None, size=4096, **options):
+    """Runs from zero weights on the same gradients. The first, full storage in fp64, is the reference."""
+    runs = []
+    for storage, dtype in [("full", torch.float64), *((storage, torch.float32) for storage in storages)]:
+        param = torch.nn.Parameter(torch.zeros(size, dtype=dtype))
+        param.grad_dtype = None
+        runs.append((param, sharded_sf.RefinedSFAdamW([param], storage=storage, **options)))
+    for step in range(steps):
+        shared = gradient(step)
+        for param, optimizer in runs:
+            param.grad = shared
+            optimizer.step()
+            if start and step == start[0]:
+                optimizer.state[param].update(start[1])
+    return runs
+
+
+@pytest.mark.parametrize("drift", [0.0, 0.1])
+def test_x_stays_close_over_a_long_run(drift):
+    generator = torch.Generator().manual_seed(0)
+    bias = drift * torch.randn(1024, generator=generator)
+    runs = side_by_side(20_000, lambda _: bias + torch.randn(1024, generator=generator), ["lean", "compact"], size=1024)
+    exact, lean, compact = (x_of(optimizer)[0] for _, optimizer in runs)
+    assert (lean - exact).norm() < 1e-4 * exact.norm()
+    assert (compact - exact).norm() < 0.01 * exact.norm()
+
+
+@pytest.mark.parametrize("lr", [1e-8, 1e-4, 0.1])
+def test_compact_has_the_range_for_any_rate(lr):
+    generator = torch.Generator().manual_seed(0)
+    scales = torch.logspace(-14, 4, 4096)
+    runs = side_by_side(
+        300, lambda _: scales * (1 + torch.randn(4096, generator=generator)), ["compact"], lr=lr, eps=1e-20
+    )
+    exact, compact = (x_of(optimizer)[0] for _, optimizer in runs)
+    assert (compact - exact).norm() < 0.01 * exact.norm()
+
+
+def test_late_in_a_run_tiny_updates_still_add_up():
+    """c is 1e-5, so d shrinks by a fiftieth of an fp16 step, and v by an eighth of a bf16 step."""
+    late = {"weight_sum": 5e5 * 2e-3**2}
+    runs = side_by_side(
+        3100, lambda step: torch.full((4096,), float(step < 100)), ["compact"], start=(0, late), betas=(0.95, 0.9995)
+    )
+    assert runs[1][1].averaging_weight == pytest.approx(1e-5, rel=0.02)
+    exact, compact = (x_of(optimizer)[0].mean().item() for _, optimizer in runs)
+    assert compact == pytest.approx(exact, rel=0.01)
+    exact, compact = (optimizer.state[param]["v"].double().mean().item() for param, optimizer in runs)
+    assert compact == pytest.approx(exact, rel=0.01)
