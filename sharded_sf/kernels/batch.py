@@ -35,7 +35,7 @@ def backend(device: torch.device) -> ModuleType | None:
 
 
 class Batch:
-    """A plan to run `function` over jobs, good for any tensors that have the same layouts. It keeps none.
+    """A plan to run `function` over jobs, good while their tensors keep their layouts. It keeps none alive.
 
     `runs` cuts each job into the parts that matter, in row-major order; by default a job is one run.
     Factors and totals have an element for each run, job after job.
@@ -62,6 +62,8 @@ class Batch:
                     self.chunked.append((program, job, self.run_count, run))
                 self.run_count += 1
         self.tables = [_table(members, device) for (_, device), members in shared.items()]
+        for table, _, _ in self.tables:
+            table.point_at(addresses_of(columns))
 
     def run(
         self,
@@ -69,18 +71,21 @@ class Batch:
         scalars: Sequence[Scalars],
         scalar_sets: Sequence[int] | None = None,
         factors: torch.Tensor | None = None,
-        addresses: Mapping[str, list[int]] | None = None,
+        moved: Mapping[str, list[int]] | None = None,
     ) -> torch.Tensor | None:
-        """Launch. Job i takes `scalars[scalar_sets[i]]`. Returns the totals, if the function has any."""
-        pointers = np.array(list((addresses or addresses_of(columns)).values()), dtype=np.int64).T
-        sets = np.array(scalar_sets) if scalar_sets else np.zeros(len(pointers), np.int64)
+        """Launch. Job i takes `scalars[scalar_sets[i]]`. Returns the totals, if the function has any.
+
+        `moved` has the addresses of any columns that may not be where they were at the last launch.
+        """
+        sets = scalar_sets or [0] * len(next(iter(columns.values())))
         totals = []
         for table, runs, module in self.tables:
             program = table.program
             real = getattr(torch, program.real)
             partial = torch.empty(table.blocks * program.has_total, dtype=real, device=table.device)
             own_factors = partial if factors is None else factors.to(table.device, real)[runs]
-            words = table.fill(pointers, b"".join(map(program.pack, scalars)), sets)
+            table.point_at(moved or {})
+            words = table.words(b"".join(map(program.pack, scalars)), sets)
             module.launch(table, words, own_factors, partial)
             if program.has_total:
                 totals.append((runs, table.sum_blocks(partial)))

@@ -18,7 +18,7 @@ from sharded_sf.kernels.table import ADDRESSES, FIRST_BLOCK, NUMEL, POSITION, SC
 from sharded_sf.kernels.trace import Node, Program
 
 BLOCK = 1 << 16  # elements that a thread takes at a time
-_LANES = 16  # LLVM splits this into the widest registers that the processor has
+_LANES = 32  # LLVM splits this into the widest registers that the processor has
 
 # An x86 from before 2012, or an emulator's default one, has no fp16 conversions, and numba would crash on them.
 USABLE = "-f16c" not in get_host_cpu_features()

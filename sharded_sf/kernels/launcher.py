@@ -1,17 +1,22 @@
 """Keeps plans between launches, because planning costs more than a step on small tensors."""
 
 from collections.abc import Callable, Hashable, Sequence
-from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from torch._C._dynamo.guards import TensorGuards
 
 from sharded_sf.kernels.batch import Batch, Columns, Scalars, addresses_of
 from sharded_sf.kernels.element import Function
 from sharded_sf.kernels.table import Run
 
 _MOST_PLANS = 1024
-_KIND = attrgetter("dtype", "nbytes", "is_cpu")
+
+
+class _Plan(NamedTuple):
+    batch: Batch
+    addresses: dict[str, list[int]]
+    guards: Any  # checks types, devices, shapes and strides in C++, five times as fast as Python can
 
 
 class Launcher:
@@ -22,7 +27,7 @@ class Launcher:
     """
 
     def __init__(self) -> None:
-        self._plans: dict[Hashable, tuple[Any, Batch]] = {}
+        self._plans: dict[Hashable, _Plan] = {}
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return Launcher, ()
@@ -42,21 +47,16 @@ class Launcher:
     ) -> torch.Tensor | None:
         """See `Batch`. `runs` is called only when a new plan is needed."""
         addresses = addresses_of(columns)
-        layouts = [_layouts(columns[name]) for name in ("weight", "grad") if name in columns]
-        fingerprint = ([column for name, column in addresses.items() if name != "grad"], layouts)
-        key = (function, *columns, fingerprint[0][0][0] if fingerprint[0] else None)
-        known, batch = self._plans.get(key, (None, None))
-        if batch is None or known != fingerprint:
+        moving = {"grad": addresses.pop("grad")} if "grad" in addresses else {}
+        exposed = [*columns.get("weight", ()), *columns.get("grad", ())]
+        key = (function, *columns, *(column[0] for column in addresses.values()), 0 if addresses else len(exposed))
+        plan = self._plans.get(key)
+        if plan is None or plan.addresses != addresses or not plan.guards.check(*exposed):
             if len(self._plans) >= _MOST_PLANS:
                 self.forget()
-            batch = Batch(function, columns, runs and runs())
-            self._plans[key] = fingerprint, batch
-        totals = batch.run(columns, scalars, scalar_sets, factors, addresses)
-        if "weight" in batch.written:
+            guards = TensorGuards(*exposed, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+            plan = self._plans[key] = _Plan(Batch(function, columns, runs and runs()), addresses, guards)
+        totals = plan.batch.run(columns, scalars, scalar_sets, factors, moving)
+        if "weight" in plan.batch.written:
             torch.autograd.graph.increment_version(columns["weight"])  # autograd cannot see a kernel's stores
         return totals
-
-
-def _layouts(tensors: Sequence[torch.Tensor]) -> tuple[list[Any], list[Any] | None]:
-    plain = all(map(torch.Tensor.is_contiguous, tensors))
-    return list(map(_KIND, tensors)), None if plain else [(tensor.shape, tensor.stride()) for tensor in tensors]

@@ -1,6 +1,6 @@
 """The table of addresses that lets one launch cover many tensors, on a GPU or a CPU."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -36,13 +36,23 @@ class Table:
         self.rows[:, NUMEL] = numels
         self.rows[:, FIRST_BLOCK] = blocks.cumsum() - blocks
         self.rows[:, POSITION] = positions
+        self._addresses: dict[str, list[int]] = {}
+        self._scalar_sets: Sequence[int] = ()
         self.block_counts = upload(blocks, device)
         self.row_of_block = upload(np.repeat(np.arange(len(runs), dtype=np.int32), blocks), device)
 
-    def fill(self, addresses: np.ndarray, scalars: bytes, scalar_sets: np.ndarray) -> np.ndarray:
-        """The words that a launch reads. `addresses` and `scalar_sets` have a row for each job."""
-        self.rows[:, ADDRESSES:] = addresses[self.jobs] + self.byte_offsets
-        self.rows[:, SCALARS] = self.rows.size + scalar_sets[self.jobs] * len(self.program.scalars)
+    def point_at(self, addresses: Mapping[str, list[int]]) -> None:
+        """Set the addresses of some operands, given one for each job."""
+        for column, (name, _) in enumerate(self.program.operands):
+            if name in addresses and addresses[name] != self._addresses.get(name):
+                self._addresses[name] = addresses[name]
+                self.rows[:, ADDRESSES + column] = np.array(addresses[name])[self.jobs] + self.byte_offsets[:, column]
+
+    def words(self, scalars: bytes, scalar_sets: Sequence[int]) -> np.ndarray:
+        """What a launch reads, given the index of each job's set of scalars."""
+        if scalar_sets != self._scalar_sets:
+            self._scalar_sets = scalar_sets
+            self.rows[:, SCALARS] = self.rows.size + np.array(scalar_sets)[self.jobs] * len(self.program.scalars)
         return np.concatenate([self.rows.ravel(), np.frombuffer(scalars, dtype=np.int64)])
 
     def sum_blocks(self, partial: torch.Tensor) -> torch.Tensor:

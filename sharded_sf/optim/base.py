@@ -20,7 +20,7 @@ from sharded_sf.optim import state_dicts
 from sharded_sf.optim.engine import Engine, Shard
 from sharded_sf.optim.entries import Entry, local, new_slot
 from sharded_sf.optim.hyperparameters import check_hyperparameters
-from sharded_sf.optim.work import Cohort, Work, dense_gradients, describe, with_gradients
+from sharded_sf.optim.work import Cohort, Work, describe, with_gradients
 
 Advance = tuple[Mapping[str, Any], Mapping[str, float]]  # a cohort's new counters, and its step's scalars
 
@@ -186,9 +186,10 @@ class KernelOptimizer(torch.optim.Optimizer):
     def _gather(self) -> list[Work]:
         lots = []
         for group in self.param_groups:  # whatever can raise does so before any state changes
-            for dtype, params in with_gradients(group).items():
+            for params, grads in with_gradients(group):
+                dtype = params[0].dtype
                 (self._check_group if dtype.is_complex else check_hyperparameters)(group)
-                lots.append((group, params, dense_gradients(params, group), self._slots(group, dtype)))
+                lots.append((group, params, grads, self._slots(group, dtype)))
         works: dict[tuple[str, ...], Work] = defaultdict(Work)
         for group, params, grads, slots in lots:
             states = list(map(self.state.__getitem__, params))

@@ -19,10 +19,6 @@ def local(tensor: torch.Tensor) -> torch.Tensor:
     return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
 
 
-def all_local(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-    return list(map(local, tensors)) if DTensor in set(map(type, tensors)) else tensors
-
-
 def new_slot(param: torch.Tensor, dtype: torch.dtype, device: str | None = None) -> torch.Tensor:
     """Zeros with the parameter's layout: a DTensor for a DTensor, which is what users' own `dcp.save` needs."""
     zeros = torch.zeros_like(local(param), dtype=dtype, device=device, requires_grad=False)

@@ -147,13 +147,14 @@ class RefinedSFAdamW(KernelOptimizer):
                 self._check_resume()
 
     def _update(self, work: Work) -> None:
-        if any(cohort.counters[0] == 0 for cohort in work.cohorts):
+        if any(cohort["step"] == 0 for cohort in work.cohorts):
             entries = [Entry(param, self.state[param]) for param in work.params]
             self.storage.start([entry for entry in entries if not entry.state["step"]])
         self._launch(self.storage.step, work, self._advance, by_piece=self.storage.stochastic)
 
     def _advance(self, cohort: Cohort) -> Advance:
-        counters, coefficients = schedule_free.advance(cohort.group, schedule_free.Counters(*cohort.counters))
+        before = schedule_free.Counters(*[cohort[name] for name in self.COUNTERS])
+        counters, coefficients = schedule_free.advance(cohort.group, before)
         self.averaging_weight = coefficients.c
         seed = xxhash.xxh32_intdigest(counters.step.to_bytes(8, "little")) - 2**31
         return counters._asdict(), {**coefficients._asdict(), "seed": seed}

@@ -95,7 +95,7 @@ class Sophia(KernelOptimizer):
         return {}, {"h_rate": 1 - cohort.group["betas"][1]}
 
     def _advance(self, cohort: Cohort) -> Advance:
-        step = cohort.counters[0] + 1
+        step = cohort["step"] + 1
         return {"step": step}, self._coefficients(cohort.group, step)._asdict()
 
     def _coefficients(self, group: Mapping[str, Any], step: int) -> sophia.Coefficients:

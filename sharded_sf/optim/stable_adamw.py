@@ -55,5 +55,5 @@ class StableAdamW(KernelOptimizer):
         self._launch(_step, work, self._advance, by_piece=True, factors=self._tensor_means(work, sums))
 
     def _advance(self, cohort: Cohort) -> Advance:
-        step = cohort.counters[0] + 1
+        step = cohort["step"] + 1
         return {"step": step}, stable_adamw.coefficients(cohort.group, step)._asdict()

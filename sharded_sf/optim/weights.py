@@ -6,7 +6,7 @@ from sharded_sf.kernels import Element, Value, rounding
 
 
 def load_gradient(e: Element) -> Value:
-    return e.load("grad") * e.scalar("grad_scale")
+    return e.load("grad") * e.scalar("grad_scale") if "copy" in e else e.load("grad")  # see `fusing`
 
 
 def load_weight(e: Element) -> Value:

@@ -4,15 +4,17 @@ This runs for every tensor at every step, and on a GPU it takes longer than the 
 Hence the columns, and `map` in place of loops.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from itertools import compress
 from operator import attrgetter, itemgetter
+from types import NoneType
 from typing import Any
 
 import torch
 from torch.distributed.tensor import DTensor
 
-from sharded_sf.optim.entries import all_local
+from sharded_sf.optim.entries import local
 
 _GRAD, _DTYPE, _LAYOUT = attrgetter("grad"), attrgetter("dtype"), attrgetter("layout")
 
@@ -22,8 +24,10 @@ class Cohort:
     """State entries that share a group and counters, and so the coefficients of their step."""
 
     group: dict[str, Any]
-    counters: tuple[Any, ...]
     states: list[dict[str, Any]]
+
+    def __getitem__(self, counter: str) -> Any:
+        return self.states[0][counter]
 
 
 @dataclass
@@ -44,41 +48,47 @@ class Work:
         counter_names: tuple[str, ...],
     ) -> None:
         self.params += params
+        distributed = DTensor in set(map(type, params))
         for name, column in columns.items():
-            self.columns.setdefault(name, []).extend(all_local(column))
-        counters = list(zip(*[map(itemgetter(name), states) for name in counter_names], strict=True))
+            self.columns.setdefault(name, []).extend(map(local, column) if distributed else column)
+        counters = list(map(itemgetter(*counter_names), states))
         if counters.count(counters[0]) == len(counters):
             self.cohort_of += [len(self.cohorts)] * len(params)
-            self.cohorts.append(Cohort(group, counters[0], states))
+            self.cohorts.append(Cohort(group, states))
             return
         index = {values: len(self.cohorts) + i for i, values in enumerate(dict.fromkeys(counters))}
-        self.cohorts += [Cohort(group, values, []) for values in index]
+        self.cohorts += [Cohort(group, []) for _ in index]
         for values, state in zip(counters, states, strict=True):
             self.cohort_of.append(index[values])
             self.cohorts[index[values]].states.append(state)
 
 
-def with_gradients(group: dict[str, Any]) -> dict[torch.dtype, list[torch.Tensor]]:
-    """The group's parameters that have a gradient, by type."""
-    params = [param for param in group["params"] if param.grad is not None]
-    dtypes = dict.fromkeys(map(_DTYPE, params))
-    return {dtype: params if len(dtypes) == 1 else [p for p in params if p.dtype == dtype] for dtype in dtypes}
-
-
-def dense_gradients(params: list[torch.Tensor], group: dict[str, Any]) -> list[torch.Tensor]:
-    grads = list(map(_GRAD, params))
-    if set(map(_LAYOUT, grads)) != {torch.strided}:
+def with_gradients(group: dict[str, Any]) -> Iterator[tuple[list[torch.Tensor], list[torch.Tensor]]]:
+    """The group's parameters that have a gradient, and those gradients, one type of parameter at a time."""
+    params, grads = group["params"], list(map(_GRAD, group["params"]))
+    kinds = set(map(type, grads))
+    if NoneType in kinds:
+        params = [param for param, grad in zip(params, grads, strict=True) if grad is not None]
+        grads = [grad for grad in grads if grad is not None]
+    if set(map(_LAYOUT, grads)) - {torch.strided}:
         sparse = next(param for param, grad in zip(params, grads, strict=True) if grad.layout != torch.strided)
         raise TypeError(f"{describe(sparse, group)} has a sparse gradient; only dense ones are supported")
-    if DTensor in set(map(type, grads)):
-        # Tensor parallelism can leave a gradient as partial sums, which torch's operators would add up.
-        grads = [
-            grad.redistribute(placements=param.placements)
-            if isinstance(param, DTensor) and grad.placements != param.placements
-            else grad
-            for param, grad in zip(params, grads, strict=True)
-        ]
-    return grads
+    if DTensor in kinds:
+        grads = list(map(_placed_like, grads, params))
+    dtypes = dict.fromkeys(map(_DTYPE, params))
+    if len(dtypes) == 1:
+        yield params, grads
+        return
+    for dtype in dtypes:
+        chosen = [param.dtype == dtype for param in params]
+        yield list(compress(params, chosen)), list(compress(grads, chosen))
+
+
+def _placed_like(grad: torch.Tensor, param: torch.Tensor) -> torch.Tensor:
+    """Tensor parallelism can leave a gradient as partial sums, which torch's own operators would add up."""
+    if isinstance(grad, DTensor) and isinstance(param, DTensor) and grad.placements != param.placements:
+        return grad.redistribute(placements=param.placements)
+    return grad
 
 
 def describe(param: torch.Tensor, group: dict[str, Any]) -> str:

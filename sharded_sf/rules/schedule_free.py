@@ -21,13 +21,12 @@ class Counters(NamedTuple):
 
 
 class Coefficients(NamedTuple):
-    lr: Any
-    decay: Any  # γ·λ
+    # γ·g / (√v̂ + ε) = step_size·g / (√v + eps): the bias corrections are in these two.
+    step_size: Any
     eps: Any
+    decay: Any  # γ·λ
     v_rate: Any  # 1 − β2
-    v_debias: Any  # 1 / (1 − β2ᵗ)
     m_rate: Any
-    m_debias: Any
     c: Any
     z_share: Any  # 1 − β1, for the y that this step writes
     shown_z_share: Any  # and for the y that it finds
@@ -41,14 +40,13 @@ def advance(group: Mapping[str, Any], before: Counters) -> tuple[Counters, Coeff
     weight = step ** group["r"] * lr ** group["weight_lr_power"]
     weight_sum = before.weight_sum + weight
     speed = 1.0 if group["decoupling_c"] is None else (1 - beta1) * group["decoupling_c"]
+    v_bias = (1 - beta2**step) ** 0.5
     return Counters(step, warmup_step, weight_sum, beta1), Coefficients(
-        lr=lr,
+        step_size=lr * v_bias / (1 - group["inner_momentum"] ** step),
+        eps=group["eps"] * v_bias,
         decay=lr * group["weight_decay"],
-        eps=group["eps"],
         v_rate=1 - beta2,
-        v_debias=1 / (1 - beta2**step),
         m_rate=1 - group["inner_momentum"],
-        m_debias=1 / (1 - group["inner_momentum"] ** step),
         c=min(1.0, speed * weight / weight_sum) if weight_sum > 0 else 0.0,
         z_share=1 - beta1,
         shown_z_share=1 - before.beta1,
@@ -62,8 +60,7 @@ def update(g: Real, y: Real, d: Real, v: Real, m: Real | None, k: Coefficients) 
     """
     v = moving_average(v, g * g, k.v_rate)
     if m is not None:
-        m = moving_average(m, g, k.m_rate)
-        g = m * k.m_debias
-    dz = g * -k.lr / ((v * k.v_debias).sqrt() + k.eps) - y * k.decay
+        g = m = moving_average(m, g, k.m_rate)
+    dz = y * -k.decay - g * k.step_size / (v.sqrt() + k.eps)
     dx = (dz - d) * k.c
     return dz, dx, v, m
