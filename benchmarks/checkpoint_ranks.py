@@ -83,7 +83,7 @@ def measure(operation: Callable[..., Any], path: Path, *args: Any, **options: An
     before, start = memory("VmRSS"), time.perf_counter()
     result = operation(path, *args, **options)
     dist.barrier()
-    return Cost(time.perf_counter() - start, memory("VmHWM") - before), result
+    return Cost(time.perf_counter() - start, max(0, memory("VmHWM") - before)), result
 
 
 def on_rank(rank: int, folder: Path, nbytes: int) -> None:

@@ -80,7 +80,8 @@ def converted(source: Path, *command: object) -> Cost:
 
 def write_synthetic(folder: Path, nbytes: int, count: int, ranks: int) -> None:
     """Every tensor is split among all the ranks, as under ZeRO-3: the layout with the most pieces."""
-    shape, slots = matrix_shape(nbytes, count), dict.fromkeys("zxv", "float32")
+    names = ["weight"] if count == 1 else ["z", "x", "v"]  # a lone tensor is to be as large as it can
+    shape, slots = matrix_shape(nbytes * 3 // len(names), count), dict.fromkeys(names, "float32")
     tensors = {f"layers.{n}.weight": TensorInfo("trainable", shape, "float32", slots, group=0) for n in range(count)}
     manifest = Manifest(optimizer="RefinedSFAdamW", storage="full", groups=[{}], tensors=tensors, ranks=ranks)
     values, width = np.random.default_rng(0).random(JOB_BYTES // 4, np.float32), -(-shape[0] * shape[1] // ranks)
@@ -149,11 +150,11 @@ def beside_peers(folder: Path, nbytes: int) -> Iterator[tuple[object, ...]]:
 def scaling(folder: Path, nbytes: int) -> Iterator[tuple[object, ...]]:
     source = folder / "synthetic"
     for size, count, ranks in [
-        (nbytes, USUAL_TENSORS, RANKS),
-        (nbytes, 10 * USUAL_TENSORS, RANKS),
-        (nbytes // 8, USUAL_TENSORS, 128),
-        (nbytes, USUAL_TENSORS, 1024),
-        (nbytes * 7 // 4, 1, RANKS),  # at the default size, each slot is over 1 GiB
+        (nbytes // 20, USUAL_TENSORS, RANKS),
+        (nbytes // 2, 10 * USUAL_TENSORS, RANKS),
+        (nbytes // 32, USUAL_TENSORS // 3, 128),
+        (nbytes // 4, USUAL_TENSORS // 3, 1024),
+        (nbytes * 3 // 5, 1, RANKS),  # over 1 GiB at the default size
     ]:
         write_synthetic(source, size, count, ranks)
         yield (
@@ -162,7 +163,6 @@ def scaling(folder: Path, nbytes: int) -> Iterator[tuple[object, ...]]:
             f"{ranks:,}",
             converted(source, *TOOL, "consolidate", source),
             converted(source, *TOOL, "shard", "--ranks", 1024, source),
-            converted(source, *TOOL, "export", source),
             timed(source, *TOOL, "inspect", source),
         )
         shutil.rmtree(source)
@@ -183,7 +183,7 @@ def run(gigabytes: float = 2.1, folder: str | None = None) -> str:
             "command's peak (of its largest process), or how far a rank's rose during a save or a load.",
             table("Operation,Ours,Peer,Peer's cost,Speed-up,Target,Result", beside_peers(root, nbytes)),
             "Scaling, with every tensor split among all the rank files:",
-            table("Size,Tensors,Rank files,`consolidate`,`shard --ranks 1024`,`export`,`inspect`", scaling(root, nbytes)),
+            table("Size,Tensors,Rank files,`consolidate`,`shard --ranks 1024`,`inspect`", scaling(root, nbytes)),
         ])  # fmt: skip
 
 

@@ -20,7 +20,7 @@ _SHARED = "all ranks must save to the same folder on a shared file system"
 def write_and_commit(folder: Path, contents: Contents, entries: list[Entry], ranks: Ranks) -> None:
     """Each rank gives its own view of the run, and the entries that it is to write."""
     own, leader = contents.manifest, ranks.rank == 0
-    manifest = ranks.broadcast(own)
+    manifest = _common_manifest(own, entries, ranks)
     prefix = save_prefix(manifest.save_id)
     draft = folder / (prefix + MANIFEST)  # also the sign by which ranks know that they share the folder
     try:
@@ -37,15 +37,11 @@ def write_and_commit(folder: Path, contents: Contents, entries: list[Entry], ran
             plan = {rank_file_name(manifest.save_id, ranks.rank): entries}
             files = write_files(folder, plan, contents.read, manifest)
             sync(folder)
-        rank_states = {name: info for name, info in own.tensors.items() if not info.in_model}
-        receipts = ranks.gather((files, rank_states, sum(entry.nbytes for entry in entries)))
+        receipts = ranks.gather((files, sum(entry.nbytes for entry in entries)))
         with ranks.together():
             if leader:
-                manifest = replace(manifest, tensors=dict(manifest.tensors), ranks=ranks.size)
-                for files, rank_states, _ in receipts:
-                    manifest.files |= files
-                    manifest.tensors |= rank_states
-                _check_complete(folder, manifest, sum(nbytes for *_, nbytes in receipts))
+                manifest.files = {name: info for files, _ in receipts for name, info in files.items()}
+                _check_complete(folder, manifest, sum(nbytes for _, nbytes in receipts))
                 manifest.companions = write_companions(folder, contents.companions, prefix)
                 _commit(folder, manifest, draft)
     except CheckpointError:
@@ -54,12 +50,21 @@ def write_and_commit(folder: Path, contents: Contents, entries: list[Entry], ran
         raise
 
 
-def _check_agreement(own: Manifest, leaders: Manifest, entries: list[Entry]) -> None:
+def _common_manifest(own: Manifest, entries: list[Entry], ranks: Ranks) -> Manifest:
+    """Rank 0's view, except that a tensor of which it writes nothing is described by a rank that does."""
+    leaders, known = ranks.broadcast((own, {entry.piece.name for entry in entries}))
+    begun_here = (entry.piece.name for entry in entries if entry.piece.position == 0)
+    tensors = dict(leaders.tensors)
+    for described in ranks.gather({name: own.tensors[name] for name in begun_here if name not in known}):
+        tensors |= described
+    return replace(leaders, tensors=tensors, ranks=ranks.size)
+
+
+def _check_agreement(own: Manifest, common: Manifest, entries: list[Entry]) -> None:
     for name in dict.fromkeys(entry.piece.name for entry in entries):
-        ours, theirs = own.tensors[name], leaders.tensors.get(name)
-        # Compared as text, because a counter may be NaN.
-        if ours.in_model and repr(ours) != repr(theirs):
-            raise CheckpointError(f"the ranks disagree about {name}: rank 0 has {theirs}, and this one {ours}")
+        ours, theirs = own.tensors[name], common.tensors.get(name)
+        if ours != theirs and repr(ours) != repr(theirs):  # a NaN counter equals itself only as text
+            raise CheckpointError(f"the ranks disagree about {name}: {theirs} and {ours}")
 
 
 def _check_replaceable(folder: Path) -> None:

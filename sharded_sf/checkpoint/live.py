@@ -11,8 +11,8 @@ import numpy as np
 import torch
 
 from sharded_sf.engines import engine_of
-from sharded_sf.engines.names import Names
-from sharded_sf.format.arrays import as_bytes, empty
+from sharded_sf.engines.names import Names, named_modules
+from sharded_sf.format.arrays import as_bytes, empty, numpy_dtype
 from sharded_sf.format.dtypes import DTYPES
 from sharded_sf.format.errors import CheckpointError, about, expect_choice
 from sharded_sf.format.manifest import LIVE_GROUP_KEYS, Manifest, TensorInfo
@@ -30,7 +30,7 @@ def to_numpy(flat: torch.Tensor) -> np.ndarray:
     if not flat.numel():
         return empty(0, dtype_name(flat.dtype))
     dense = flat.cpu().contiguous().as_strided(flat.shape, (1,))  # one element may have any stride
-    return dense.view(torch.uint8).numpy().view(dtype_name(flat.dtype))
+    return dense.view(torch.uint8).numpy().view(numpy_dtype(dtype_name(flat.dtype)))
 
 
 def to_torch(flat: np.ndarray) -> torch.Tensor:
@@ -109,6 +109,11 @@ class LiveRun:
             engine=as_json(self.engine.counters(), "the engine's counters"),
             tensors=tensors,
         )
+
+    def modules_with_extra_state(self) -> dict[str, torch.nn.Module]:
+        """By the key that `state_dict()` gives it."""
+        modules, none = named_modules(self.engine.module), torch.nn.Module.get_extra_state
+        return {f"{prefix}_extra_state": m for prefix, m in modules if type(m).get_extra_state is not none}
 
     def read(self, slot: str, part: Piece) -> np.ndarray:
         held = next(held for held in self.held[part.name] if held.piece.overlap(part))

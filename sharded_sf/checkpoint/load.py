@@ -13,9 +13,17 @@ from sharded_sf.checkpoint.rank_state import decode_rank_state
 from sharded_sf.checkpoint.ranks import Ranks
 from sharded_sf.checkpoint.save import finish_saves
 from sharded_sf.format.arrays import Read, read_model
-from sharded_sf.format.errors import CheckpointError, about
+from sharded_sf.format.errors import CheckpointError, about, some_of
 from sharded_sf.format.header import read_header_bytes
-from sharded_sf.format.manifest import MANIFEST, Manifest, StrPath, TensorInfo, rank_state_name, read_manifest
+from sharded_sf.format.manifest import (
+    MANIFEST,
+    MODULE_STATE,
+    Manifest,
+    StrPath,
+    TensorInfo,
+    rank_state_name,
+    read_manifest,
+)
 from sharded_sf.format.parallel import JOB_BYTES, for_each, parts
 from sharded_sf.format.reader import Reader, read_companions
 from sharded_sf.pieces import Piece
@@ -41,6 +49,9 @@ def load_checkpoint(path: StrPath, model: Any, optimizer: Any) -> Any:
             settings = match_groups(live, manifest, sources)
         read = _verified(Path(path), manifest, live, sources, ranks, lambda info: list(info.slots))
         _check_copies(live, manifest.tensors, sources, read)
+        modules, extra_states = live.modules_with_extra_state(), _read_state(path, manifest, MODULE_STATE) or {}
+        if unknown := extra_states.keys() - modules.keys():
+            raise CheckpointError(f"{path}: the model lacks {some_of(sorted(unknown))}")
     with live.slots.loading(), ranks.together():
         for number, saved in settings.items():
             _set_hyperparameters(live.groups[number], saved)
@@ -51,6 +62,8 @@ def load_checkpoint(path: StrPath, model: Any, optimizer: Any) -> Any:
                 live.slots.reset(shard, dtypes, info.counters)
         _copy(live, manifest.tensors, sources, read, manifest.storage)
         live.engine.load_counters(manifest.engine)
+        for key, state in extra_states.items():
+            modules[key].set_extra_state(state)
     return manifest.extra
 
 
@@ -88,10 +101,14 @@ def load_rank_state(path: StrPath, rank: int | None = None) -> Any:
     if rank is None and manifest.ranks != ranks.size:
         return None
     rank = ranks.rank if rank is None else rank
-    if (name := rank_state_name(rank)) not in manifest.tensors:
+    return _read_state(path, manifest, rank_state_name(rank), near=(rank + 0.5) / max(1, manifest.ranks))
+
+
+def _read_state(path: StrPath, manifest: Manifest, name: str, near: float = 0) -> Any:
+    if name not in manifest.tensors:
         return None
     whole = Piece.whole(name, manifest.tensors[name].shape)
-    reader = Reader(path, manifest, {(name, "weight"): [whole]}, near=(rank + 0.5) / manifest.ranks)
+    reader = Reader(path, manifest, {(name, "weight"): [whole]}, near)
     return decode_rank_state(reader.read("weight", whole).tobytes())
 
 

@@ -46,7 +46,7 @@ def check_state(live: LiveRun, manifest: Manifest, sources: Sources) -> None:
         trained = manifest.tensors[source].group is not None
         if trained and first_user.setdefault(source, name) != name:
             raise CheckpointError(f"{first_user[source]} and {name} were saved tied, but are apart in the model")
-        if any(manifest.tensors[copy].counters for copy in copies):
+        if any(_has_state(manifest.tensors[copy]) for copy in copies):
             raise CheckpointError(f"{source} and {some_of(copies)} were trained apart, but are tied in the model")
         if _has_state(manifest.tensors[source]) and live.held[name][0].shard.group is None:
             raise CheckpointError(

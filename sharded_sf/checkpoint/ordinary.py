@@ -43,7 +43,7 @@ def _map_files(source: Path) -> dict[str, torch.Tensor]:
         with about(index):
             weight_map = expect(parse_json(index.read_bytes(), "the index").get("weight_map"), dict, "weight_map")
             paths = sorted({source / expect_file_name(name) for name in weight_map.values()})
-    tensors = {}
+    tensors: dict[str, torch.Tensor] = {}
     for path in paths:
         try:
             with about(path), safe_open(path, "pt") as file:

@@ -1,4 +1,4 @@
-"""A rank's own small state as JSON. What JSON lacks is written as an object with one key, its tag."""
+"""Small state, a rank's or a module's, as JSON. What JSON lacks is written as an object with one key, its tag."""
 
 import base64
 import json
@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from sharded_sf.checkpoint.live import dtype_name, to_numpy, to_torch
+from sharded_sf.format.arrays import numpy_dtype
 from sharded_sf.format.dtypes import DTYPES
 from sharded_sf.format.errors import CheckpointError, expect_choice
 
@@ -37,7 +38,7 @@ def _tagged(value: Any) -> Any:
         return {"@dict": [[_tagged(key), _tagged(item)] for key, item in value.items()]}
     if value is None or isinstance(value, int | float | str):
         return value
-    raise CheckpointError(f"rank_state cannot hold a {type(value).__name__}")
+    raise CheckpointError(f"cannot hold a {type(value).__name__}")
 
 
 def _array(values: np.ndarray) -> list[Any]:
@@ -53,7 +54,7 @@ def _untagged(record: dict[str, Any]) -> Any:
         case {"@dict": pairs}:
             return dict(pairs)
         case {"@array": [dtype, shape, data]}:
-            return np.frombuffer(data, expect_choice(dtype, DTYPES, "a dtype")).reshape(shape).copy()
+            return np.frombuffer(data, numpy_dtype(expect_choice(dtype, DTYPES, "a dtype"))).reshape(shape).copy()
         case {"@scalar": array}:
             return _untagged({"@array": array})[()]
         case {"@tensor": array}:

@@ -22,6 +22,7 @@ from sharded_sf.format.header import Entry
 from sharded_sf.format.layouts import INDEX_SUFFIX, rank_entries
 from sharded_sf.format.manifest import (
     MAX_COMPANION_BYTES,
+    MODULE_STATE,
     Manifest,
     StrPath,
     TensorInfo,
@@ -94,13 +95,24 @@ def save_checkpoint(
     live.slots.prepare_save()
     with ranks.together():
         live.synchronize()
-        manifest, companions = live.describe(), {}
+        manifest, companions, states = live.describe(), {}, {}
+        if rank_state is not None:
+            states[rank_state_name(ranks.rank)] = _encoded(rank_state, "rank_state")
         if ranks.rank == 0:
             manifest.extra = as_json(extra, "extra")
             companions = _model_configs(live.engine.module) | _read_files(files or {})
-        entries, read = rank_entries(_share_of(live, manifest)), live.read
-        if rank_state is not None:
-            read = _add_rank_state(rank_state_name(ranks.rank), rank_state, manifest, entries, read)
+            if modules := live.modules_with_extra_state():
+                extra_states = {key: module.get_extra_state() for key, module in modules.items()}
+                states[MODULE_STATE] = _encoded(extra_states, "a module's extra state")
+        pieces = list(_share_of(live, manifest))
+        for name, state in states.items():
+            manifest.tensors[name] = TensorInfo("rank_state", state.shape, "uint8", {"weight": "uint8"})
+            pieces.append((Piece.whole(name, state.shape), manifest.tensors[name].slots))
+
+        def read(slot: str, part: Piece) -> np.ndarray:
+            return states[part.name][part.start : part.stop] if part.name in states else live.read(slot, part)
+
+        entries = rank_entries(pieces)
         contents = Contents(manifest, read if blocking else _copy_to_host(entries, read), companions)
     if not blocking:
         return PendingSave(partial(write_and_commit, folder, contents, entries, ranks.for_background()))
@@ -118,11 +130,9 @@ def _share_of(live: LiveRun, manifest: Manifest) -> Iterator[tuple[Piece, Mappin
                 yield span.piece.part(start, start + width), manifest.tensors[name].slots
 
 
-def _add_rank_state(name: str, state: Any, manifest: Manifest, entries: list[Entry], read: Read) -> Read:
-    encoded = np.frombuffer(encode_rank_state(state), np.uint8)
-    info = manifest.tensors[name] = TensorInfo("rank_state", encoded.shape, "uint8", {"weight": "uint8"})
-    entries += rank_entries([(Piece.whole(name, info.shape), info.slots)])
-    return lambda slot, part: encoded[part.start : part.stop] if part.name == name else read(slot, part)
+def _encoded(state: Any, what: str) -> np.ndarray:
+    with about(what):
+        return np.frombuffer(encode_rank_state(state), np.uint8)
 
 
 def _copy_to_host(entries: list[Entry], read: Read) -> Read:

@@ -1,9 +1,9 @@
 """The elements of pieces as flat numpy arrays."""
 
 from collections.abc import Callable
+from importlib import import_module
 from math import prod
 
-import ml_dtypes  # noqa: F401  (teaches numpy the names bfloat16 and float8_*)
 import numpy as np
 
 from sharded_sf.format.manifest import TensorInfo
@@ -14,8 +14,14 @@ from sharded_sf.rules.points import COMPACT_D_SCALE, x_from_lean
 Read = Callable[[str, Piece], np.ndarray]
 
 
+def numpy_dtype(name: str) -> np.dtype:
+    if name.startswith(("bfloat", "float8")):
+        import_module("ml_dtypes")  # teaches numpy these; slow to load, so only when one is met
+    return np.dtype(name)
+
+
 def empty(numel: int, dtype: str) -> np.ndarray:
-    return np.empty(numel, dtype)
+    return np.empty(numel, numpy_dtype(dtype))
 
 
 def as_bytes(values: np.ndarray) -> np.ndarray:

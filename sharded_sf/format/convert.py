@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sharded_sf.format.arrays import Read, read_model
+from sharded_sf.format.arrays import Read, numpy_dtype, read_model
 from sharded_sf.format.disk import check_destination, staged, write_companions, write_synced
 from sharded_sf.format.dtypes import WEIGHT_DTYPES
 from sharded_sf.format.errors import CheckpointError, about, expect_choice
@@ -66,7 +66,7 @@ def export_model(
 
     x is unrounded, unless `dtype` (a torch dtype or its name) casts it as `model.to(dtype)` would.
     """
-    cast = dtype and expect_choice(str(dtype).removeprefix("torch."), WEIGHT_DTYPES, "dtype")
+    cast = None if dtype is None else expect_choice(str(dtype).removeprefix("torch."), WEIGHT_DTYPES, "dtype")
     max_bytes, folder = parse_size(max_shard_size), check_destination(dst, [src], overwrite)
     manifest, read, companions = _open(src)
     entries = {
@@ -130,7 +130,7 @@ def _model_entries(tensors: Mapping[str, TensorInfo]) -> list[Entry]:
 def _cast(values: np.ndarray, dtype: str, name: str) -> np.ndarray:
     try:
         with np.errstate(over="raise"):
-            return values.astype(dtype, copy=False)
+            return values.astype(numpy_dtype(dtype), copy=False)
     except FloatingPointError:
         raise CheckpointError(f"{name} has values too large for {dtype}") from None
 

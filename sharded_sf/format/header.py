@@ -7,6 +7,8 @@ from math import prod
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import xxhash
+
 from sharded_sf.format.dtypes import DTYPES
 from sharded_sf.format.errors import CheckpointError, about, expect, expect_count, expect_shape
 from sharded_sf.format.manifest import Manifest, checksum, open_regular, parse_json
@@ -40,6 +42,10 @@ def checksum_bytes(nbytes: int, chunk_bytes: int) -> int:
     return -(-nbytes // chunk_bytes) * CHECKSUM_BYTES
 
 
+def chunk_checksums(data: memoryview, chunk_bytes: int) -> bytes:
+    return b"".join([xxhash.xxh3_64_digest(data[at : at + chunk_bytes]) for at in range(0, len(data), chunk_bytes)])
+
+
 def encode_header(entries: list[Entry], checksums: list[bytearray], save_id: str) -> bytes:
     """Its length does not depend on the checksums' values, so the data can be written first."""
     tensors, pieces, at = {}, {}, 0
@@ -51,8 +57,8 @@ def encode_header(entries: list[Entry], checksums: list[bytearray], save_id: str
             "data_offsets": [at, at + entry.nbytes],
         }
         box = {} if piece.is_flat else {"offset": piece.offset, "size": piece.size}
-        pieces[entry.key] = {"name": piece.name, "slot": entry.slot, **box}
-        pieces[entry.key] |= {"start": piece.start, "stop": piece.stop, "checksums": sums.hex()}
+        place = {**box, "start": piece.start, "stop": piece.stop}
+        pieces[entry.key] = {"name": piece.name, "slot": entry.slot, **place, "checksums": sums.hex()}
         at += entry.nbytes
     if len(tensors) != len(entries):
         raise CheckpointError("two tensors would be stored under one name")

@@ -41,6 +41,7 @@ STORAGES = {"full": {"z", "x", "v"}, "lean": {"y", "d", "v"}, "compact": {"y", "
 KINDS = ("trainable", "frozen", "buffer", "rank_state")
 # These belong to the running optimizer, and are neither saved nor loaded.
 LIVE_GROUP_KEYS = ("params", "param_names", "storage", "train_mode")
+MODULE_STATE = "@modules"  # the tensor that holds what modules return from `get_extra_state`
 
 _PREFIX = b'{"checksum": "%s", '
 _PREFIX_BYTES = len(_PREFIX % (b"0" * 16))

@@ -8,11 +8,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-import xxhash
 
 from sharded_sf.format.arrays import as_bytes, copy_overlap, empty
 from sharded_sf.format.errors import CheckpointError, about
-from sharded_sf.format.header import CHECKSUM_BYTES, StoredPiece, read_header
+from sharded_sf.format.header import CHECKSUM_BYTES, StoredPiece, chunk_checksums, read_header
 from sharded_sf.format.manifest import MANIFEST, Manifest, StrPath, checksum, open_regular, read_manifest
 from sharded_sf.pieces import Piece
 
@@ -123,35 +122,39 @@ class Reader:
         return rows
 
     def _read_from(self, row: _Row, slot: str, target: Piece, out: np.ndarray) -> None:
-        """Copy what one stored piece has of `target`, a whole chunk at a time."""
-        stored, chunk_bytes = self._piece(target.name, row), self.manifest.chunk_bytes
-        chunk_numel = chunk_bytes // out.itemsize
+        """Copy what one stored piece has of `target`. Only whole chunks can be checked, so only they are read."""
+        stored, width = self._piece(target.name, row), self.manifest.chunk_bytes // out.itemsize
         low, high = target.span
-        first, last = stored.count_before(low), stored.count_before(high)
-        with about(self._paths[row.file]):
-            descriptor = os.open(self._paths[row.file], os.O_RDONLY)
-            try:
-                for number in range(first // chunk_numel, -(-last // chunk_numel)):
-                    chunk = stored.part(number * chunk_numel, (number + 1) * chunk_numel)
-                    inside = chunk.is_flat and target.is_flat and low <= chunk.start and chunk.stop <= high
-                    if not inside and not chunk.overlap(target):
-                        continue
-                    values = out[chunk.start - low : chunk.stop - low] if inside else np.empty(chunk.numel, out.dtype)
-                    data, at = as_bytes(values).data, row.first_checksum + number * CHECKSUM_BYTES
-                    _read_exactly(descriptor, data, row.at + number * chunk_bytes)
-                    if xxhash.xxh3_64_digest(data) != self._checksums[at : at + CHECKSUM_BYTES]:
-                        raise CheckpointError(f"the data of {target.name}.{slot} is damaged (wrong checksum)")
-                    if not inside:
-                        copy_overlap(chunk, values, target, out)
-            finally:
-                os.close(descriptor)
+        flat = stored.is_flat and target.is_flat
+        if flat and low <= stored.start and stored.stop <= high:
+            self._read_chunks(row, 0, out[stored.start - low : stored.stop - low], slot, target.name)
+            return
+        for number in range(stored.count_before(low) // width, -(-stored.count_before(high) // width)):
+            chunk = stored.part(number * width, (number + 1) * width)
+            if flat and low <= chunk.start and chunk.stop <= high:
+                self._read_chunks(row, number, out[chunk.start - low : chunk.stop - low], slot, target.name)
+            elif chunk.overlap(target):
+                self._read_chunks(row, number, values := np.empty(chunk.numel, out.dtype), slot, target.name)
+                copy_overlap(chunk, values, target, out)
+
+    def _read_chunks(self, row: _Row, first: int, out: np.ndarray, slot: str, name: str) -> None:
+        path, size, data = self._paths[row.file], self.manifest.chunk_bytes, as_bytes(out).data
+        with about(path):
+            _read_exactly(path, data, row.at + first * size)
+            found = chunk_checksums(data, size)
+            if not self._checksums.startswith(found, row.first_checksum + first * CHECKSUM_BYTES):
+                raise CheckpointError(f"the data of {name}.{slot} is damaged (wrong checksum)")
 
 
-def _read_exactly(descriptor: int, data: memoryview, at: int) -> None:
-    while data:
-        if not (count := os.preadv(descriptor, [data], at)):
-            raise CheckpointError("the file is cut short")
-        data, at = data[count:], at + count
+def _read_exactly(path: Path, data: memoryview, at: int) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        while data:
+            if not (count := os.preadv(descriptor, [data], at)):
+                raise CheckpointError("the file is cut short")
+            data, at = data[count:], at + count
+    finally:
+        os.close(descriptor)
 
 
 def _outwards(count: int, near: float) -> Iterator[int]:

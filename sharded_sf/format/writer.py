@@ -5,12 +5,10 @@ from collections.abc import Iterator, Mapping
 from itertools import accumulate
 from pathlib import Path
 
-import xxhash
-
 from sharded_sf.format.arrays import Read, as_bytes
 from sharded_sf.format.dtypes import DTYPES
 from sharded_sf.format.errors import CheckpointError, about
-from sharded_sf.format.header import CHECKSUM_BYTES, Entry, checksum_bytes, encode_header
+from sharded_sf.format.header import CHECKSUM_BYTES, Entry, checksum_bytes, chunk_checksums, encode_header
 from sharded_sf.format.manifest import FileInfo, Manifest, checksum
 from sharded_sf.format.parallel import JOB_BYTES, for_each, progress_bar
 
@@ -85,11 +83,10 @@ class _DataFile:
         entry = self.entries[index]
         size = DTYPES[entry.dtype].size
         values = read(entry.slot, entry.piece.part(low // size, high // size))
-        if values.dtype != entry.dtype or values.nbytes != high - low:
+        if values.dtype.name != entry.dtype or values.nbytes != high - low:
             raise CheckpointError(f"{entry.key} came as {values.size} {values.dtype}, which is not as planned")
         data = as_bytes(values).data
-        chunks = (data[at : at + self.chunk_bytes] for at in range(0, len(data), self.chunk_bytes))
-        sums, first = b"".join(map(xxhash.xxh3_64_digest, chunks)), low // self.chunk_bytes * CHECKSUM_BYTES
+        sums, first = chunk_checksums(data, self.chunk_bytes), low // self.chunk_bytes * CHECKSUM_BYTES
         self.checksums[index][first : first + len(sums)] = sums
         return data
 

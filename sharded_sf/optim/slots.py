@@ -94,13 +94,13 @@ class Slots:
                 self.optimizer.clear(param)
                 state.update(counters)
             return
-        # torch's own loader casts slots to the parameter's type, and keeps "step" where the kernel wants it.
+        # A slot that had its weight's type gets this weight's, and "step" goes where torch's kernel wants it.
         group = self.optimizer.param_groups[shard.group]
         device = local(param).device if group.get("fused") or group.get("capturable") else "cpu"
         fresh = {
             slot: state[slot].zero_()
-            if slot in state
-            else new_slot(param, param.dtype if dtype.is_floating_point else dtype)
+            if _is_slot(slot, state.get(slot), shard)
+            else new_slot(param, param.dtype if dtype == dtypes["weight"] else dtype)
             for slot, dtype in dtypes.items()
             if slot != "weight"
         }

@@ -109,7 +109,7 @@ def failing_saves(folder, blocking):
     for failing in (0, 1):
         with no_room_on_rank(failing):
             fails(rf"rank-0000{failing}\.safetensors: File too large \(on rank {failing} of 2\)")
-    fails("rank_state cannot hold a set", rank_state={1} if rank else None)
+    fails("rank_state: cannot hold a set", rank_state={1} if rank else None)
     fails("extra cannot be saved as JSON", extra={"weights": torch.ones(2)})
     fails("plain name", files={"../a.txt": b""})
     fails("shared file system", path=folder / "ab"[rank])

@@ -74,6 +74,26 @@ def test_wrappers_memory_formats_and_buffers(tmp_path):
     assert other.param_groups[0]["lr"].item() == pytest.approx(2e-3)
 
 
+class Scaled(nn.Linear):
+    history = ()
+
+    def get_extra_state(self):
+        return {"history": self.history}
+
+    def set_extra_state(self, state):
+        self.history = state["history"]
+
+
+def test_a_modules_extra_state(tmp_path):
+    saved, loaded, plain = (nn.Sequential(kind(2, 2)) for kind in (Scaled, Scaled, nn.Linear))
+    saved[0].history = (1.5, torch.tensor([2]))
+    save_checkpoint(tmp_path, saved, RefinedSFAdamW(saved.parameters()))
+    load_checkpoint(tmp_path, loaded, RefinedSFAdamW(loaded.parameters()))
+    assert loaded[0].history == saved[0].history
+    with pytest.raises(CheckpointError, match=r"the model lacks 0\._extra_state"):
+        load_checkpoint(tmp_path, plain, RefinedSFAdamW(plain.parameters()))
+
+
 @pytest.mark.parametrize("layout", ["sharded", "consolidated"])
 def test_version_1_opens(layout):
     """The stored run took two steps of lr 0.5 with a gradient of 1 from `weight` = 0, ..., 5, with β1 = 0.5.

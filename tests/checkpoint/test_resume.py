@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
 
 import sharded_sf
 from sharded_sf import load_checkpoint, save_checkpoint
@@ -17,6 +18,7 @@ from tests.checkpoint.runs import (
     bare,
     everything,
     on_one_rank,
+    one_group,
     train,
     whole_state,
 )
@@ -80,12 +82,27 @@ def test_one_process(tmp_path, storage, dtype, modes):
     resumes_exactly(tmp_path, Setup("none", dtype), modes=modes, whole=modes[0], **options)
 
 
+class WideMomentum(torch.optim.Optimizer):
+    """Keeps fp32 state whatever the weights are, which torch's own loader would cast down."""
+
+    def __init__(self, params, lr):
+        super().__init__(params, {"lr": lr})
+
+    @torch.no_grad()
+    def step(self):
+        for group in self.param_groups:
+            for param in (param for param in group["params"] if param.grad is not None):
+                momentum = self.state[param].setdefault("momentum", torch.zeros(param.shape))
+                param -= group["lr"] * momentum.lerp_(param.grad.float(), 0.1)
+
+
 @pytest.mark.parametrize(
     ("setup", "kind", "options"),
     [
         (Setup("ddp"), torch.optim.AdamW, {"fused": True}),
         (Setup("ddp"), torch.optim.SGD, {"momentum": 0.9}),
         (Setup("ddp", "bfloat16"), "StableAdamW", {}),
+        (Setup("ddp", "bfloat16"), WideMomentum, {}),
         (Setup("fsdp2"), torch.optim.NAdam, {}),
         (Setup("zero2", "bfloat16"), torch.optim.AdamW, {}),
         (Setup("zero3"), torch.optim.AdamW, {"amsgrad": True}),
@@ -102,7 +119,7 @@ def reversed_groups(model):
 
 
 def random_shapes(rng):
-    shapes = {"root": (1,), "a.bias": (7,), "a.weight": (13,), "b.frozen": (2, 2)}
+    shapes = {"root": (1,), "a.bias": (7,), "a.weight": (13,), "a.frozen": (2, 2)}
     for number in range(rng.randrange(2, 5)):
         shape = tuple(rng.randrange(1, 12) for _ in range(rng.randrange(1, 4)))
         shapes[f"c{number}.{rng.choice(['weight', 'bias'])}"] = shape
@@ -168,10 +185,41 @@ def starts_afresh(folder, setup, source):
 
 @pytest.mark.parametrize(("engine", "source"), [("zero3", "saved"), ("fsdp2", "model"), ("zero2", "model")])
 def test_load_weights_equals_a_new_run_from_those_weights(ranks, tmp_path, engine, source):
-    origin = start(Setup("none"), lr=0.0)
+    origin = start(Setup("none"), lr=0.0, groups=one_group)
     save_checkpoint(tmp_path / "saved", train(origin, 1, 2).model, origin.optimizer)
     sharded_sf.export_model(tmp_path / "saved", tmp_path / "model", max_shard_size=500)
     ranks(2).run(starts_afresh, tmp_path, Setup(engine), source)
+
+
+def large_run(dim, seed):
+    """One weight of many chunks and jobs, cut along `dim`."""
+    whole = torch.randn(1201, 1000, 2, generator=torch.Generator().manual_seed(seed))
+    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+    model = torch.nn.ParameterDict({"w": distribute_tensor(whole, mesh, [Shard(dim)])})
+    optimizer = sharded_sf.attach(model, sharded_sf.RefinedSFAdamW(model.parameters(), decoupling_c=None))
+    for _ in range(2):
+        model["w"].grad = model["w"].detach().cos()
+        optimizer.step()
+    return model, optimizer
+
+
+def changes_the_cut(folder):
+    def slots(model, optimizer):
+        return {("w", slot): optimizer.state[model["w"]][slot].full_tensor() for slot in "zxv"}
+
+    run = large_run(1, seed=0)
+    expected = slots(*run)
+    for dim in (0, 2, 1):  # three ranks leave one with nothing of dimension 2
+        save_checkpoint(folder, *run, blocking=dim == 1).wait()
+        load_checkpoint(folder, *(run := large_run(dim, seed=1)))
+        assert_same_bits(slots(*run), expected)
+    assert_same_bits(read_plainly(folder), expected)
+
+
+def test_large_boxes_cut_along_any_dimension(ranks, tmp_path):
+    ranks(3).run(changes_the_cut, tmp_path / "a")
+    sharded_sf.consolidate_checkpoint(tmp_path / "a", tmp_path / "b")
+    assert_same_bits(read_plainly(tmp_path / "b"), read_plainly(tmp_path / "a"))
 
 
 def own_state(rank):

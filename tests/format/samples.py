@@ -9,6 +9,7 @@ import safetensors.torch
 import torch
 import xxhash
 
+from sharded_sf.format.arrays import numpy_dtype
 from sharded_sf.format.disk import write_companions
 from sharded_sf.format.layouts import rank_entries, rank_file_name, save_prefix
 from sharded_sf.format.manifest import Manifest, TensorInfo, rank_state_name, seal
@@ -64,7 +65,7 @@ def write_sample(folder, seed=0, storage="full", ranks=3, edit_pieces=None, edit
     tensors["nothing"] = TensorInfo("buffer", (0, 4), "float32", {"weight": "float32"})
     tensors[rank_state_name(0)] = TensorInfo("rank_state", (5,), "uint8", {"weight": "uint8"})
     arrays = {
-        (name, slot): rng.uniform(0, 99, info.shape).astype(dtype)
+        (name, slot): rng.uniform(0, 99, info.shape).astype(numpy_dtype(dtype))
         for name, info in tensors.items()
         for slot, dtype in info.slots.items()
     }

@@ -14,6 +14,7 @@ from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
+from sharded_sf.format.arrays import numpy_dtype
 from sharded_sf.format.dtypes import DTYPES
 from sharded_sf.format.errors import CheckpointError, about, expect_choice, expect_count, expect_shape
 from sharded_sf.format.manifest import open_regular
@@ -60,11 +61,12 @@ class DiskTensor(NamedTuple):
 
     def read(self, start: int, stop: int) -> np.ndarray:
         """Elements in row-major order. The mapping ends with the call, so its pages do not pile up."""
+        dtype = numpy_dtype(self.dtype)
         if start == stop:
-            return np.empty(0, self.dtype)
+            return np.empty(0, dtype)
         with about(self.path):
-            mapped = np.memmap(self.path, self.dtype, "r", self.at, (self.reach,))
-        tensor = np.ndarray(self.shape, self.dtype, mapped, 0, [s * mapped.itemsize for s in self.strides])
+            mapped = np.memmap(self.path, dtype, "r", self.at, (self.reach,))
+        tensor = np.ndarray(self.shape, dtype, mapped, 0, [s * mapped.itemsize for s in self.strides])
         return tensor.reshape(-1)[start:stop].copy() if tensor.flags.c_contiguous else tensor.flat[start:stop]
 
 

@@ -71,7 +71,8 @@ def _is_model(node: dict[Any, Any]) -> bool:
 
 
 def _find(tree: Any, matches: Callable[[Any], bool], what: str, usual_keys: tuple[str, ...]) -> Any:
-    found, queue = {}, [((), tree)]
+    found = {}
+    queue: list[tuple[tuple[str, ...], Any]] = [((), tree)]
     for path, node in queue:
         if isinstance(node, dict) and matches(node):
             found[path] = node
@@ -92,7 +93,7 @@ def _model_tensors(model: dict[str, Any]) -> dict[str, SavedTensor]:
     tensors: dict[str, SavedTensor] = {}
     first_with: dict[Scattered, SavedTensor] = {}
     for saved_name, name in own_names(model).items():
-        if not isinstance(weight := _scattered(model[saved_name]), Scattered):
+        if name.endswith("_extra_state") or not isinstance(weight := _scattered(model[saved_name]), Scattered):
             continue
         if weight.whole.numel and weight in first_with:
             first_with[weight].ties.append(name)

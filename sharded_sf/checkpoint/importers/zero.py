@@ -187,7 +187,7 @@ def _untrained(models: list[dict[str, Any]], done: set[str], stage3: bool) -> di
     model, tensors = models[0], {}
     buffers, frozen_shapes = set(model["buffer_names"]), model.get("frozen_param_shapes") or {}
     for name, tensor in model["module"].items():
-        if name in done or not isinstance(tensor, DiskTensor):
+        if name in done or name.endswith("_extra_state") or not isinstance(tensor, DiskTensor):
             continue
         if name in buffers or not stage3:
             weight = Scattered.of(tensor)
