@@ -5,6 +5,7 @@ steps: 5000
 context: 512
 batch_tokens: 524288
 micro_batch_size: 64
+max_grad_norm: null
 validate_every: 100
 save_every: 500
 

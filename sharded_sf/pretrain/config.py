@@ -141,14 +141,14 @@ class TrainConfig:
     """The step to stop at. A larger number extends a finished run."""
     seed: int = 0
     """Fixes the initial weights, the order of the data and dropout."""
-    context: int = 128
+    context: int = 64
     """The tokens in a sequence."""
     batch_tokens: int = 3072
     """The tokens in a step, over all ranks."""
-    micro_batch_size: int = 12
+    micro_batch_size: int = 24
     """The most sequences that a rank takes in one forward pass. Accumulation makes up the rest."""
-    max_grad_norm: float | None = None
-    """Clip the whole gradient to this norm."""
+    max_grad_norm: float | None = 1.0
+    """Clip the whole gradient to this norm. With null, nothing is clipped."""
 
     validate_every: int = 50
     """Validate after this many steps, and after the last."""

@@ -22,6 +22,7 @@ SMALL_LLAMA = {
     "intermediate_size": 384,
     "num_hidden_layers": 3,
     "num_attention_heads": 4,
+    "initializer_range": 0.06,  # the usual 0.02 suits models ten times as wide
     "tie_word_embeddings": True,
 }
 _VOCABULARY_MULTIPLE = 64  # GPUs multiply such matrices much faster

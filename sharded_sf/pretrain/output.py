@@ -57,7 +57,7 @@ class OutputFolder:
         return [step for step in self._steps() if (self.checkpoint(step) / MANIFEST).is_file()]
 
     def _steps(self) -> list[int]:
-        names = (re.fullmatch(r"step-(\d{8,})", path.name) for path in self.path.glob("checkpoints/*"))
+        names = (re.fullmatch(r"step-(\d{8,})", path.name) for path in self.path.glob("checkpoints/*/"))
         return sorted(int(name[1]) for name in names if name)
 
     def prune(self) -> None:
