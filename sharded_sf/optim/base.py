@@ -174,7 +174,9 @@ class KernelOptimizer(torch.optim.Optimizer):
         """Whether this is the step with lr 0 and zero gradients by which `get_state_dict` makes state appear."""
         if any(group["lr"] for group in self.param_groups):
             return False
-        grads = [param.grad for param in self._params() if param.grad is not None]
+        # Not ZeRO's partitions: one rank's can have no gradient in a real step, and t must not differ between ranks.
+        params = [param for param in self._params() if param in self._given or isinstance(param, DTensor)]
+        grads = [param.grad for param in params if param.grad is not None]
         return bool(grads) and not any(grad.is_sparse or local(grad).any() for grad in grads)
 
     def _allocate_trainable(self) -> None:

@@ -9,6 +9,7 @@ The bookkeeping around that is DeepSpeed's, in DeepSpeed's order, which is why i
 import math
 from collections.abc import Callable
 from functools import partial
+from types import MethodType
 from typing import Any
 
 import torch
@@ -32,10 +33,10 @@ def install(zero: Any, step: Callable[..., None]) -> None:
         # Told not to check, stages 1 and 2 step on with a gradient that is not finite.
         and (zero.dtype != torch.bfloat16 or getattr(zero, "check_grad_overflow", True))
     ):
-        zero.step = partial(step, zero, Launcher())
+        zero.step = MethodType(partial(step, launcher=Launcher()), zero)
 
 
-def stage_1_and_2_step(zero: Any, launcher: Launcher, closure: None = None) -> None:
+def stage_1_and_2_step(zero: Any, closure: None = None, *, launcher: Launcher) -> None:
     from deepspeed.runtime.zero.stage_1_and_2 import INITIAL_MICRO_STEP_ID, all_gather_dp_groups
 
     zero.micro_step_id = INITIAL_MICRO_STEP_ID
@@ -67,7 +68,7 @@ def stage_1_and_2_step(zero: Any, launcher: Launcher, closure: None = None) -> N
             zero._update_model_bit16_weights(index)
 
 
-def stage_3_step(zero: Any, launcher: Launcher, closure: None = None) -> None:
+def stage_3_step(zero: Any, closure: None = None, *, launcher: Launcher) -> None:
     zero._pre_step()
     zero._partition_all_parameters()
     sub_groups = range(len(zero.fp16_groups))
