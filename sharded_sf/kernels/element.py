@@ -25,27 +25,27 @@ class Element:
         return name in self.dtypes
 
     def load(self, name: str) -> Value:
-        return self.widen(name, self._source("load", self._in_memory(name), self._column(name)))
+        return self._widen(name, self._source("load", self._in_memory(name), self._column(name)))
 
     def store(self, name: str, value: Value) -> None:
-        self.store_bits(name, self.narrow(name, value))
+        self.store_bits(name, self._narrow(name, value))
 
     def store_bits(self, name: str, bits: Value) -> None:
         bits.emit("store", self._in_memory(name), bits, detail=self._column(name))
 
     def rounded(self, name: str, value: Value) -> Value:
         """What `load` would give after `store`."""
-        return self.widen(name, self.narrow(name, value))
+        return self._widen(name, self._narrow(name, value))
 
     def rounded_to_bf16(self, value: Value) -> Value:
         return rounding.from_bf16(rounding.to_bf16(value.to("float32"))).to(self.real)
 
-    def widen(self, name: str, bits: Value) -> Value:
+    def _widen(self, name: str, bits: Value) -> Value:
         if self.dtypes[name] == "int16":
             return bits
         return (rounding.from_bf16(bits) if self.dtypes[name] == "bfloat16" else bits).to(self.real)
 
-    def narrow(self, name: str, value: Value) -> Value:
+    def _narrow(self, name: str, value: Value) -> Value:
         if self.dtypes[name] == "bfloat16":
             return rounding.to_bf16(value.to("float32"))
         return value.to(self.dtypes[name])

@@ -3,7 +3,6 @@
 from sharded_sf.kernels.trace import Value
 
 _FP16_SMALLEST_NORMAL = 2.0**-14
-_FP16_INFINITY = 0x7C00
 _BF16_NAN = 0x7FC0
 
 
@@ -33,20 +32,20 @@ def join_bf16(rounded: Value, correction: Value) -> Value:
 
 def noise(position: Value, seed: Value) -> Value:
     """32 random bits. This is a bijection of the seed, so they are as uniform and independent as the seeds."""
-    bits = (position + seed) * -0x61C8864F
-    return bits ^ ((bits >> 16) & 0xFFFF)
+    return (position + seed) * -0x61C8864F
+
+
+# These two take no care of a NaN, for speed: the step that makes one also makes the weight NaN.
 
 
 def stochastic_bf16(value: Value, noise: Value) -> Value:
-    """Unbiased rounding, by the top 16 bits of the noise."""
-    return to_bf16(value, (noise >> 16) & 0xFFFF)
+    """The bits of an unbiased rounding, by the top 16 bits of the noise."""
+    return ((value.view("int32") + ((noise >> 16) & 0xFFFF)) >> 16).to("int16")
 
 
-def stochastic_fp16(value: Value, noise: Value) -> Value:
-    """Unbiased rounding, by the low 13 bits of the noise. Too large a value becomes infinite."""
-    # Doubling the normal numbers frees a binade for the subnormal ones. Then fp16's code for any number is
-    # the top of its fp32 bits, less the difference of the exponents' biases.
-    size = value.abs()
-    spread = (size + size.clamp(min=_FP16_SMALLEST_NORMAL)).view("int32") & 0x7FFFFFFF
-    code = ((spread - (113 << 23) + (noise & 0x1FFF)) >> 13).clamp(max=_FP16_INFINITY)
-    return (code | ((value.view("int32") >> 16) & -0x8000)).to("int16").view("float16")
+def stochastic_fp16(value: Value, noise: Value, scale: float) -> Value:
+    """An unbiased rounding, by the low 13 bits of the noise, to an fp32 that fp16 holds once it is scaled."""
+    # fp16's subnormal numbers are evenly spaced, as are the fp32 numbers around `lift` when cut to 11 bits.
+    least_normal = _FP16_SMALLEST_NORMAL / scale
+    lift = (value.abs() < least_normal).choose(3 * least_normal, value.like(0))
+    return (((value + lift).view("int32") + (noise & 0x1FFF)) & -0x2000).view("float32") - lift

@@ -7,7 +7,7 @@ double precision and then rounded to the type of the arithmetic.
 
 from typing import Any
 
-# Compact storage keeps d·256 in fp16, which spans 2e-10 to 255 and so the steps of any network.
+# Compact storage keeps d·256 in fp16, which spans 5e-10 to 255 and so the steps of any network.
 COMPACT_D_SCALE = 256.0
 
 

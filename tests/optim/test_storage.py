@@ -91,3 +91,22 @@ def test_late_in_a_run_tiny_updates_still_add_up():
     assert compact == pytest.approx(exact, rel=0.01)
     exact, compact = (optimizer.state[param]["v"].double().mean().item() for param, optimizer in runs)
     assert compact == pytest.approx(exact, rel=0.01)
+
+
+@pytest.mark.parametrize("storage", ["full", "lean", "compact"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_nan_gradient_never_becomes_a_number(storage, dtype):
+    (param, _), optimizer = make(storage, dtype)
+    param.grad_dtype = None
+    param.grad = torch.full(param.shape, 0x7FFFFFFF, dtype=torch.int32).view(torch.float32)  # a GPU's NaN
+    optimizer.step()
+    assert param.isnan().all()
+
+
+def test_leaving_compacts_range_is_loud():
+    param = torch.nn.Parameter(torch.zeros(4))
+    optimizer = sharded_sf.RefinedSFAdamW([param], lr=100.0, decoupling_c=None, storage="compact")
+    param.grad = torch.ones(4)
+    for _ in range(10):
+        optimizer.step()
+    assert not param.isfinite().any()

@@ -82,7 +82,9 @@ class Storage(ABC):
         return launch_each(self.launcher, function, entries, operands, scalars)
 
 
-def apply_rule(e: Element, gradient: Value, y: Value, d: Value) -> tuple[Value, Value, Value, schedule_free.Coefficients]:
+def apply_rule(
+    e: Element, gradient: Value, y: Value, d: Value
+) -> tuple[Value, Value, Value, schedule_free.Coefficients]:
     """The increments of z and x, the new v, and the coefficients. Stores the inner momentum."""
     k = e.scalars(schedule_free.Coefficients)
     dz, dx, v, m = schedule_free.update(gradient, y, d, e.load("v"), e.load("m") if "m" in e else None, k)

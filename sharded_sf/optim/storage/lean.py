@@ -18,8 +18,8 @@ def _is_compact(e: Element) -> bool:
     return e.dtypes["d"] == "float16"
 
 
-def _widen_d(e: Element, stored: Value) -> Value:
-    return stored * (1 / COMPACT_D_SCALE) if _is_compact(e) else stored
+def _load_d(e: Element) -> Value:
+    return e.load("d") * (1 / COMPACT_D_SCALE) if _is_compact(e) else e.load("d")
 
 
 def _store_state(e: Element, d: Value, v: Value) -> Value:
@@ -29,14 +29,14 @@ def _store_state(e: Element, d: Value, v: Value) -> Value:
         e.store("v", v)
         return d
     noise = rounding.noise(e.position(), e.scalar("seed", "int32"))
-    bits = rounding.stochastic_fp16((d * COMPACT_D_SCALE).to("float32"), noise)
-    e.store_bits("d", bits)
+    d = rounding.stochastic_fp16(d.to("float32"), noise, COMPACT_D_SCALE)
+    e.store("d", d * COMPACT_D_SCALE)
     e.store_bits("v", rounding.stochastic_bf16(v.to("float32"), noise))
-    return _widen_d(e, e.widen("d", bits))
+    return d.to(e.real)
 
 
 def _offset(e: Element) -> tuple[Value, Value]:
-    return _widen_d(e, e.load("d")), e.scalar("shown_z_share")
+    return _load_d(e), e.scalar("shown_z_share")
 
 
 def _parked_with_edits(e: Element) -> Value:
@@ -94,7 +94,7 @@ class Lean(Storage):
 
     @staticmethod
     def step(e: Element) -> None:
-        y, d = load_weight(e), _widen_d(e, e.load("d"))
+        y, d = load_weight(e), _load_d(e)
         dz, dx, v, k = apply_rule(e, load_gradient(e), y, d)
         growth = _store_state(e, d + (dx - dz), v) - d
         # y = z + β1·d, with d as it was stored: its rounding errors then go to x, where they fade, not to z.
