@@ -22,13 +22,17 @@ log = logging.getLogger(__name__)
 
 
 class Observer:
-    """Subclass this to watch a run. Every rank calls both methods, so they may use collectives."""
+    """Subclass this to watch a run. Every rank calls each method, so they may use collectives."""
 
     def on_start(self, run: Run, step: int) -> None:
         """The model is built, and resumed if `step` is not 0."""
 
     def on_step(self, run: Run, metrics: dict[str, Any]) -> None:
         """A step, and its validation if one was due, is done. What rank 0 adds to `metrics` is logged."""
+
+    def may_stop_after(self, step: int) -> bool:
+        """False puts a requested stop off by a step. Every rank must give the same answer."""
+        return True
 
 
 def train(config: TrainConfig, observer: Observer | None = None) -> None:
@@ -83,8 +87,8 @@ def _train_steps(
                 metrics |= {"batch": progress.batch, "tokens": progress.tokens, **speedometer.read()}
                 if progress.step % config.validate_every == 0 or upcoming is None:
                     metrics |= run.validate()
-                    speedometer.restart()
                 observer.on_step(run, metrics)
+                speedometer.restart()
                 report.write(metrics)
 
             if write_ended:
@@ -92,7 +96,7 @@ def _train_steps(
             if cause := _divergence(config, progress, metrics):
                 checkpoints.wait()
                 raise DivergedError(f"the run diverged at step {progress.step}: {cause}")
-            if stopping and upcoming is not None:
+            if stopping and upcoming is not None and observer.may_stop_after(progress.step):
                 save()
                 return False
             if progress.step % config.save_every == 0 and not progress.skipped_in_a_row:
