@@ -158,7 +158,7 @@ def scaling(folder: Path, nbytes: int) -> Iterator[tuple[object, ...]]:
     ]:
         write_synthetic(source, size, count, ranks)
         yield (
-            f"{size / 1e9:.2f} GB",
+            f"{size / 1e6:,.0f} MB",
             f"{count:,}",
             f"{ranks:,}",
             converted(source, *TOOL, "consolidate", source),
