@@ -14,6 +14,7 @@ _HOMES = {
     "averaged": "optim",
     "estimating_hessian": "optim",
     "attach": "engines",
+    "averaged_batch_norm": "batch_norm",
     "register_with_deepspeed": "engines.deepspeed.register",
     "save_checkpoint": "checkpoint.save",
     "load_checkpoint": "checkpoint.load",

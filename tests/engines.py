@@ -6,6 +6,7 @@ run.seen()["root"]
 """
 
 import contextlib
+import functools
 import logging
 import math
 import zlib
@@ -14,6 +15,9 @@ from dataclasses import dataclass, field
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed import fsdp
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 
 import sharded_sf
 
@@ -32,11 +36,15 @@ TIES = {"third.again": "third.weight"}
 
 
 class Leaf(nn.Module):
+    own = ()  # its weights' names: FSDP1 takes them out of `named_parameters`
+
     def forward(self, slopes, seen):
         """A loss whose gradient for each weight is its slope."""
         loss = 0
-        for name, weight in self.named_parameters(recurse=False):
-            name = self.prefix + name
+        for leaf in self.own:
+            name, weight = self.prefix + leaf, getattr(self, leaf)
+            if isinstance(weight, DTensor):  # tensor parallelism
+                weight = weight.full_tensor()
             seen[name] = weight.detach().clone()
             if weight.requires_grad:
                 loss = loss + (weight * slopes[name].to(weight.dtype)).sum()
@@ -63,7 +71,10 @@ class Probe(Leaf):
         if owner and not hasattr(self, owner):
             self.add_module(owner, Leaf())
             getattr(self, owner).prefix = f"{owner}."
-        self.get_submodule(owner).register_parameter(leaf, weight)
+        module = self.get_submodule(owner)
+        if not any(weight is other for other in module.parameters(recurse=False)):
+            module.own = (*module.own, leaf)
+        module.register_parameter(leaf, weight)
 
     def forward(self, slopes):
         self.seen = {}
@@ -81,7 +92,7 @@ def slopes(step, shapes=SHAPES):
 
 @dataclass(frozen=True)
 class Setup:
-    engine: str  # none, ddp, zero0 to zero3, fsdp2; see ENGINES
+    engine: str  # none, ddp, zero0 to zero3, fsdp2 and others; see ENGINES
     dtype: str = "float32"
     accelerate: bool = False
     accumulation: int = 1
@@ -102,10 +113,10 @@ class Setup:
 def two_groups(model):
     """Matrices, and the rest with other hyperparameters. Frozen weights are handed over too, as users do."""
     params = dict(model.named_parameters())
+    first = {name for name in params if any(word in name for word in ("weight", "frozen", "_flat_param"))}
     return [
-        {"params": [p for name, p in params.items() if "weight" in name or "frozen" in name]},
-        {"params": [p for name, p in params.items() if "weight" not in name and "frozen" not in name]}
-        | {"lr": 0.02, "weight_decay": 0.0},
+        {"params": [p for name, p in params.items() if name in first]},
+        {"params": [p for name, p in params.items() if name not in first], "lr": 0.02, "weight_decay": 0.0},
     ]
 
 
@@ -118,11 +129,13 @@ class Run:
     shapes: dict
     accelerator: object = None
     bare: object = None
+    data_ranks: object = None  # the group whose ranks get different data, if that is not all of them
 
     def step(self, step, gradients=None):
         """One optimizer step whose mean gradient is `slopes(step)`. Each rank's and micro-batch's differs."""
         gradients, setup = gradients or slopes(step, self.shapes), self.setup
-        rank, ranks = (dist.get_rank(), dist.get_world_size()) if setup.engine != "none" else (0, 1)
+        group = self.data_ranks
+        rank, ranks = (dist.get_rank(group), dist.get_world_size(group)) if setup.engine != "none" else (0, 1)
         for micro in range(setup.accumulation):
             tilt = (2 * rank - ranks + 1 + 2 * micro - setup.accumulation + 1) * 3 / 64
             with self.accelerator.accumulate(self.model) if self.accelerator else contextlib.nullcontext():
@@ -187,12 +200,49 @@ def _unsharded(run, make_optimizer):
 
 
 def _fsdp2(run, make_optimizer, **options):
-    from torch.distributed.fsdp import fully_shard
-
     run.model = run.module.to(getattr(torch, run.setup.dtype))
     for module in [*run.model.children(), run.model]:
-        fully_shard(module, **options)
+        fsdp.fully_shard(module, **options)
     run.optimizer = make_optimizer(run.model)
+
+
+@functools.cache
+def square_mesh():
+    return init_device_mesh("cpu", (2, dist.get_world_size() // 2), mesh_dim_names=("outer", "inner"))
+
+
+def _hsdp(run, make_optimizer):
+    _fsdp2(run, make_optimizer, mesh=square_mesh())
+
+
+def _fsdp2_with_tp(run, make_optimizer):
+    """Weights cut by rows, cut by columns, and replicated; the rest live on the data-parallel mesh alone."""
+    mesh = square_mesh()
+    for name, placement in ("first.weight", Shard(0)), ("second.weight", Shard(2)), ("second.bias", Replicate()):
+        owner, leaf = name.split(".")
+        cut = distribute_tensor(run.module.get_parameter(name).data, mesh["inner"], [placement])
+        run.module.get_submodule(owner).register_parameter(leaf, nn.Parameter(cut))
+    run.data_ranks = mesh.get_group("outer")
+    _fsdp2(run, make_optimizer, mesh=mesh["outer"])
+
+
+def _fsdp1(run, make_optimizer, use_orig_params=True, **options):
+    """Without the original parameters a unit is one tensor, so it has one group, and can hold nothing frozen."""
+    module = run.module.to(getattr(torch, run.setup.dtype))
+    run.model = fsdp.FullyShardedDataParallel(
+        module,
+        auto_wrap_policy=fsdp.wrap.ModuleWrapPolicy([Leaf]),
+        device_id=torch.device("cpu"),
+        use_orig_params=use_orig_params,
+        ignored_states=None if use_orig_params else [p for p in module.parameters() if not p.requires_grad],
+        **options,
+    )
+    run.optimizer = make_optimizer(run.model)
+
+
+def _hsdp1(run, make_optimizer):
+    groups = square_mesh().get_group("inner"), square_mesh().get_group("outer")
+    _fsdp1(run, make_optimizer, sharding_strategy=fsdp.ShardingStrategy.HYBRID_SHARD, process_group=groups)
 
 
 def deepspeed_config(setup):
@@ -254,7 +304,21 @@ def fresh_accelerator(**options):
     return accelerator
 
 
-ENGINES = {"none": _unsharded, "ddp": _unsharded, "fsdp2": _fsdp2} | {f"zero{n}": _deepspeed for n in range(4)}
+ENGINES = {
+    "none": _unsharded,
+    "ddp": _unsharded,
+    **{f"zero{stage}": _deepspeed for stage in range(4)},
+    "fsdp1": _fsdp1,
+    "fsdp1-flat": functools.partial(_fsdp1, use_orig_params=False),
+    "fsdp1-grad-op": functools.partial(_fsdp1, sharding_strategy=fsdp.ShardingStrategy.SHARD_GRAD_OP),
+    "fsdp1-no-shard": functools.partial(_fsdp1, sharding_strategy=fsdp.ShardingStrategy.NO_SHARD),
+    "fsdp2": _fsdp2,
+    "fsdp2-offload": functools.partial(_fsdp2, offload_policy=fsdp.CPUOffloadPolicy(pin_memory=False)),
+    # These need an even number of ranks.
+    "hsdp": _hsdp,
+    "hsdp1": _hsdp1,
+    "fsdp2-tp": _fsdp2_with_tp,
+}
 
 
 def clipped(gradients, limit):

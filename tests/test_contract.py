@@ -82,7 +82,7 @@ def keeps_contract(setup, kind, options):
         undisturbed.step(step)
         for name, gradient in clipped(slopes(step), setup.clip).items():
             if "frozen" not in name:
-                references[name].step(gradient, **groups["weight" not in name])
+                references[name].step(gradient, **groups[0 if "weight" in name else -1])
         if step in (1, 9, STEPS):
             with sharded_sf.averaged(evaluated.optimizer):
                 assert_shows(evaluated, references, "x", slack)
@@ -104,15 +104,16 @@ def assert_same(first, second):
         assert same, f"{name} differs"
 
 
-def check(pool, setup, kind, options):
+def check(pool, setup, kind, options, copies=1):
+    """`copies` says how many ranks hold each shard."""
     results = pool.run(keeps_contract, setup, kind, options)
     whole = sum(torch.Size(shape).numel() for name, shape in SHAPES.items() if "frozen" not in name)
     held = [count for count, _ in results]
     if setup.engine in ("none", "ddp", "zero0"):
         assert held == [whole] * pool.size
     else:  # ZeRO pads, and FSDP cuts whole rows
-        assert whole <= sum(held) <= 1.03 * whole
-        assert max(held) <= 1.25 * whole / pool.size
+        assert whole <= sum(held) / copies <= 1.03 * whole
+        assert max(held) / copies <= 1.25 * whole / pool.size
     for _, seen in results:
         assert_same(seen, results[0][1])
 

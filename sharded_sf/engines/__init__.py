@@ -6,19 +6,27 @@ from typing import Any, TypeGuard
 import torch
 from torch.distributed.tensor import DTensor
 
+from sharded_sf.engines import accelerate
+from sharded_sf.engines.fsdp1 import FSDP1, is_flattened
 from sharded_sf.engines.fsdp2 import FSDP2
 from sharded_sf.engines.names import bare_module
 from sharded_sf.engines.replicated import Replicated
 from sharded_sf.optim.base import KernelOptimizer, unwrap
 from sharded_sf.optim.engine import Engine
+from sharded_sf.optim.schedule_free import RefinedSFAdamW
 
 
-def attach(model: torch.nn.Module, optimizer: Any, *, fused_step: bool = True) -> Any:
+def attach(model: torch.nn.Module, optimizer: Any, *, accelerator: Any = None, fused_step: bool = True) -> Any:
     """Connect an optimizer to the engine that trains `model`, allocate its state, and return it bare.
 
-    Call it once, on every rank, with what the engine returned. Under DeepSpeed ZeRO, `fused_step=False`
-    keeps DeepSpeed's own code around the optimizer's step.
+    Call it once, on every rank, with what the engine returned.
+
+    Args:
+        accelerator: an `Accelerator`. Its `save_state`, `save_model` and `get_state_dict` then give x as the
+            model in either mode, and its `load_state` keeps the mode.
+        fused_step: under DeepSpeed ZeRO, False keeps DeepSpeed's own code around the optimizer's step.
     """
+    accelerate.check_ranks_joined(optimizer)
     engine = engine_of(model, optimizer)
     bare = engine.optimizer
     if not _is_ours(bare):
@@ -30,6 +38,8 @@ def attach(model: torch.nn.Module, optimizer: Any, *, fused_step: bool = True) -
     if bare.engine is None:
         engine.adopt(fused_step)
         bare.bind(engine)
+    if accelerator is not None and isinstance(bare, RefinedSFAdamW):
+        accelerate.install(accelerator, bare)
     return bare
 
 
@@ -46,6 +56,8 @@ def engine_of(model: torch.nn.Module, optimizer: Any) -> Engine:
         if found := deepspeed.describe(model, optimizer):
             return found
     params = [*module.parameters(), *(param for group in bare.param_groups for param in group["params"])]
+    if any(map(is_flattened, params)):
+        return FSDP1(model, bare)
     if any(isinstance(param, DTensor) for param in params):
         return FSDP2(module, bare)
     return Replicated(module, bare)
