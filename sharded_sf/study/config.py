@@ -1,0 +1,116 @@
+"""A study's options."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field, fields, replace
+from functools import cached_property
+from operator import attrgetter
+
+from jsonargparse import ArgumentError, ArgumentParser, set_parsing_settings
+
+from sharded_sf.pretrain.config import TrainConfig
+from sharded_sf.pretrain.errors import ConfigError
+from sharded_sf.study.variants import Variant, expand
+
+MAX_RUNS = 10_000
+
+# Options of the trainer that a study decides itself, and what to do instead.
+_RESERVED = {
+    "seed": "set seeds",
+    "output_dir": "set output_dir at the top of the study",
+    "optimizer.name": "name each optimizer under optimizers",
+    "resume_from": "a study resumes by itself",
+    "new_phase": "every run has one phase",
+    "dry_run": "set dry_run at the top of the study",
+}
+
+
+@dataclass(kw_only=True)
+class Study:
+    """Train several optimizers from the same weights on the same batches. Run it again to resume it."""
+
+    title: str = "Optimizer study"
+    """The report's heading."""
+    description: str = ""
+    """Plain text for the top of the report."""
+    output_dir: str = "runs/study"
+    """Where the runs and the report go. Every rank must see it."""
+    train: TrainConfig = field(default_factory=TrainConfig)
+    optimizers: list[dict] = field(default_factory=list)
+    """What to compare. Each entry overrides train.optimizer, and may have a label and a grid."""
+    learning_rates: list[float] = field(default_factory=list)
+    """The rates that every optimizer tries on the first seed. Its best goes on to the other seeds."""
+    seeds: list[int] = field(default_factory=lambda: [0])
+    """Each fixes the initial weights and the batches."""
+    baseline: str | None = None
+    """The label whose final loss the others try to reach. By default, the first AdamW, or else the first."""
+    statistics_every: int = 10
+    """Measure the update after this many steps."""
+    dry_run: bool = False
+    """Check the study and list its runs, without training."""
+
+    def __post_init__(self) -> None:
+        defaults = TrainConfig()
+        for name, remedy in _RESERVED.items():
+            if attrgetter(name)(self.train) != attrgetter(name)(defaults):
+                raise ConfigError(f"a study takes no train.{name}: {remedy}")
+        if self.learning_rates and self.train.optimizer.lr != defaults.optimizer.lr:
+            raise ConfigError("give learning_rates or train.optimizer.lr, not both")
+        if not self.seeds or min(self.seeds) < 0 or len(set(self.seeds)) < len(self.seeds):
+            raise ConfigError(f"seeds must be different numbers from 0 up, and at least one, not {self.seeds}")
+        rates = self.learning_rates
+        if len(set(rates)) < len(rates) or not all(0 < rate < math.inf for rate in rates):
+            raise ConfigError(f"learning_rates must be different positive numbers, not {rates}")
+        # A cosine needs two successive updates, so no checkpoint may fall between those two steps.
+        if self.statistics_every < 2 or self.train.save_every % self.statistics_every:
+            raise ConfigError(
+                f"statistics_every must be at least 2 and divide train.save_every, {self.train.save_every}; "
+                f"it is {self.statistics_every}"
+            )
+        if not self.variants:
+            raise ConfigError("the study lists no optimizers")
+        labels = [variant.label for variant in self.variants]
+        if self.baseline not in (None, *labels):
+            raise ConfigError(f"baseline {self.baseline!r} is none of the labels {labels}")
+
+    @cached_property
+    def variants(self) -> list[Variant]:
+        return expand(
+            self.optimizers,
+            self.train.optimizer,
+            searched=bool(self.learning_rates),
+            limit=MAX_RUNS // self.runs_of_a_variant,
+        )
+
+    @property
+    def runs_of_a_variant(self) -> int:
+        return max(1, len(self.learning_rates)) + len(self.seeds) - 1
+
+    @property
+    def baseline_label(self) -> str:
+        adamws = (each for each in self.variants if each.optimizer.name in ("AdamW", "torch.optim.AdamW"))
+        return self.baseline or next(adamws, self.variants[0]).label
+
+    def rates_of(self, variant: Variant) -> list[float]:
+        return sorted(self.learning_rates) or [variant.optimizer.lr]
+
+    def run_config(self, variant: Variant, lr: float, seed: int) -> TrainConfig:
+        return replace(self.train, optimizer=replace(variant.optimizer, lr=lr), seed=seed, sample_tokens=0)
+
+
+def parse_study(argv: Sequence[str]) -> Study:
+    """Read the study's file, and then the dotted flags that override it."""
+    set_parsing_settings(docstring_parse_attribute_docstrings=True)
+    usage = "%(prog)s STUDY.yaml [--OPTION VALUE ...]"
+    parser = ArgumentParser(prog="sharded-sf compare", usage=usage, exit_on_error=False, allow_abbrev=False)
+    parser.add_argument("--config", action="config", help="A further YAML file, which overrides the study's.")
+    parser.add_class_arguments(Study)
+    if not argv or argv[0].startswith("-"):
+        if {"-h", "--help"} & set(argv):
+            parser.parse_args(["--help"])
+        raise ConfigError("name the study's file first: sharded-sf compare STUDY.yaml")
+    try:
+        options = parser.instantiate(parser.parse_args(["--config", *argv]))
+    except ArgumentError as error:
+        raise ConfigError(str(error)) from None
+    return Study(**{each.name: options[each.name] for each in fields(Study)})

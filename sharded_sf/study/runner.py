@@ -1,0 +1,124 @@
+"""Running a study: each variant's search, the repeats of its best rate, and then the report."""
+
+import gc
+import time
+from dataclasses import asdict, replace
+from pathlib import Path
+
+import torch
+
+from sharded_sf.pretrain import cluster
+from sharded_sf.pretrain.config import TrainConfig
+from sharded_sf.pretrain.errors import ConfigError, DivergedError, TrainingError
+from sharded_sf.pretrain.loop import train
+from sharded_sf.pretrain.optimizers import build_optimizer
+from sharded_sf.pretrain.output import OutputFolder
+from sharded_sf.pretrain.report import METRICS, read_metrics
+from sharded_sf.study import identity
+from sharded_sf.study.config import Study
+from sharded_sf.study.recorder import Recorder
+from sharded_sf.study.report import write_report
+from sharded_sf.study.results import RESULT, Outcome, Result, best_of
+from sharded_sf.study.variants import Variant
+
+
+def compare(study: Study) -> None:
+    """Train what is not yet done, and write the report. Every rank calls this.
+
+    A signal or the time limit raises `Interrupted`, with the run in progress saved.
+    """
+    cluster.join(study.train.timeout_seconds)
+    for variant in study.variants:
+        _check_optimizer(study, variant)
+    if study.dry_run:
+        _say(_plan(study))
+        return
+    runner, folder = _Runner(study), Path(study.output_dir)
+    with OutputFolder(replace(study.train, output_dir=study.output_dir)).claimed():
+        conditions = identity.conditions_of(study)
+        cluster.on_main(lambda: identity.require_conditions(folder, conditions))
+        outcomes = [runner.outcome(variant) for variant in study.variants]
+        report = cluster.on_main(lambda: write_report(study, outcomes, conditions))
+    _say(f"The report is in {report}")
+
+
+def _check_optimizer(study: Study, variant: Variant) -> None:
+    """A misspelt setting of the last optimizer must not wait for the others to train."""
+    parameters = [torch.zeros(shape, requires_grad=True) for shape in ((2, 2), (2,))]
+    try:
+        build_optimizer(parameters, study.run_config(variant, study.rates_of(variant)[0], seed=0))
+    except ConfigError as error:
+        raise ConfigError(f"{variant.label}: {error}") from None
+
+
+def _plan(study: Study) -> str:
+    runs = len(study.variants) * study.runs_of_a_variant
+    lines = [f"{each.label}: lr {', '.join(f'{lr:g}' for lr in study.rates_of(each))}" for each in study.variants]
+    tokens = runs * study.train.steps * study.train.batch_tokens
+    return "\n".join([*lines, f"{runs:,} runs of {study.train.steps:,} steps, {tokens:,} tokens in all"])
+
+
+class _Runner:
+    def __init__(self, study: Study) -> None:
+        self._study = study
+        self._started = time.monotonic()
+
+    def outcome(self, variant: Variant) -> Outcome:
+        study = self._study
+        first_seed, *other_seeds = study.seeds
+        search = [self._result(variant, lr, first_seed) for lr in study.rates_of(variant)]
+        best = best_of(search)
+        return Outcome(variant, search, [self._result(variant, best.lr, seed) for seed in other_seeds] if best else [])
+
+    def _result(self, variant: Variant, lr: float, seed: int) -> Result:
+        config = self._study.run_config(variant, lr, seed)
+        folder = Path(self._study.output_dir, identity.RUNS, cluster.on_main(lambda: identity.run_name(config)))
+        title = f"{variant.label}, lr {lr:g}, seed {seed}"
+        was_done = cluster.on_main(lambda: _is_done(folder))
+        if not was_done:
+            _say(f"{title}: training in {folder}")
+            divergence = self._train(replace(config, output_dir=str(folder), time_limit_minutes=self._minutes_left()))
+            cluster.on_main(lambda: _conclude(folder, config, divergence))
+            gc.collect()  # an engine is full of cycles, which would keep its memory from the next run
+        result = cluster.on_main(lambda: Result.read(folder))
+        ending = result.divergence or f"validation loss {result.val_loss:.4f}"
+        _say(f"{title}: {ending}{' (done earlier)' if was_done else ''}")
+        return result
+
+    def _train(self, config: TrainConfig) -> str | None:
+        """Returns how the run diverged, if it did."""
+        if config.model.compile:
+            torch.compiler.reset()  # after a few models, Dynamo would reach its limit and stop compiling
+        try:
+            train(config, Recorder(self._study.statistics_every))
+        except DivergedError as error:
+            return str(error)
+        return None
+
+    def _minutes_left(self) -> float | None:
+        """The time limit is the whole study's. Once it has passed, a run stops at its first chance."""
+        limit = self._study.train.time_limit_minutes
+        return limit and max(limit - (time.monotonic() - self._started) / 60, 1e-9)
+
+
+def _is_done(folder: Path) -> bool:
+    is_done = (folder / RESULT).exists()
+    if is_done and not (folder / METRICS).exists():
+        raise TrainingError(f"{folder} has lost its {METRICS}: delete the folder, and the run is made again")
+    return is_done
+
+
+def _conclude(folder: Path, config: TrainConfig, divergence: str | None) -> None:
+    records = read_metrics(folder)
+    initial, final = records[0]["initial_val_loss"], records[-1].get("val_loss")
+    if not divergence and (initial is None or final is None):
+        divergence = "the run diverged: the validation loss is not finite"
+    elif not divergence and final > initial:
+        divergence = f"the run diverged: the validation loss rose from {initial:.4g} to {final:.4g}"
+    result = {"val_loss": None if divergence else final, "divergence": divergence}
+    identity.write_json(folder / RESULT, {"optimizer": asdict(config.optimizer), "seed": config.seed, **result})
+
+
+def _say(message: str) -> None:
+    if cluster.rank() == 0:
+        print(message, flush=True)

@@ -1,0 +1,161 @@
+"""Whole studies on the real trainer."""
+
+import importlib
+import shutil
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from sharded_sf.pretrain.errors import ConfigError, Interrupted
+from sharded_sf.pretrain.loop import train
+from sharded_sf.pretrain.report import read_metrics
+from sharded_sf.study import runner
+from sharded_sf.study.runner import compare
+from tests.pretrain.support import documents, metrics_of, weights_of, write_jsonl
+from tests.study.support import ADAMW, SCHEDULE_FREE, SOPHIA, compare_under, report_of, table, tiny_study, written_at
+
+
+@pytest.fixture
+def unreported(monkeypatch):
+    """Plots take longer than these runs do."""
+    monkeypatch.setattr(runner, "write_report", lambda *_: None)
+    monkeypatch.setattr("sharded_sf.pretrain.loop.plot_losses", lambda _: None)
+
+
+def folders_of(study):
+    return sorted(Path(study.output_dir, "runs").iterdir())
+
+
+def test_a_search_with_divergence_and_its_report(tmp_path, shards):
+    # The second rate ends with a finite loss that is worse than at the start, and the third with none.
+    study = tiny_study(
+        tmp_path, shards, optimizers=[SCHEDULE_FREE, ADAMW], learning_rates=[1e-2, 9, 1e30], seeds=[4, 2]
+    )
+    compare(study)
+
+    runs = table(study, "runs")
+    assert [(run["lr"], run["seed"], bool(run["divergence"])) for run in runs] == 2 * [
+        ("0.01", "4", False),
+        ("9.0", "4", True),
+        ("1e+30", "4", True),
+        ("0.01", "2", False),
+    ]
+    assert "rose from" in runs[1]["divergence"]
+    assert "not finite" in runs[2]["divergence"]
+    firsts = [read_metrics(Path(study.output_dir, "runs", run["folder"]))[0] for run in runs]
+    starts = {(run["seed"], first["initial_val_loss"], first["loss"]) for run, first in zip(runs, firsts, strict=True)}
+    assert len(starts) == len({loss for *_, loss in starts}) == 2  # one set of weights and batches for each seed
+
+    ours, adamw = table(study, "summary")
+    assert float(ours["val_loss_mean"]) == pytest.approx((float(runs[0]["val_loss"]) + float(runs[3]["val_loss"])) / 2)
+    assert [int(row["state_bytes"]) / int(row["parameters"]) for row in (ours, adamw)] == [12, 8]
+    assert [
+        row["step"] for row in table(study, "curves", label="RefinedSFAdamW", seed="2") if row["val_loss_at_y"]
+    ] == [
+        "3",
+        "6",
+    ]
+    layers = ["all", "model.embed_tokens", "model.layers.0", "model.layers.1", "model.norm"]
+    assert [row["layer"] for row in table(study, "updates", label="AdamW", seed="2", step="4")] == layers
+    report = report_of(study)
+    for name in ("final", "search", "training", "validation", "updates", "layers"):
+        assert f"({name}.png)" in report
+        assert Path(study.output_dir, "report", f"{name}.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_run_is_the_trainers_own_and_y_is_what_it_trains(tmp_path, shards, unreported):
+    """With β1 = 0 and no averaging y is x; with averaging they part."""
+    grid = SCHEDULE_FREE | {"betas": [0, 0.99], "grid": {"decoupling_c": [1e9, 1]}}
+    study = tiny_study(tmp_path, shards, optimizers=[grid])
+    compare(study)
+    lasts = sorted((read_metrics(folder)[-1] | {"at": folder} for folder in folders_of(study)), key=lambda r: -r["c"])
+    unaveraged, averaged = lasts
+    assert averaged["val_loss_at_y"] == pytest.approx(unaveraged["val_loss"], rel=1e-6)
+    assert averaged["val_loss"] > averaged["val_loss_at_y"] + 0.01
+
+    train(replace(study.run_config(study.variants[1], 3e-3, seed=0), output_dir=str(tmp_path / "alone")))
+    alone, studied = weights_of(tmp_path / "alone"), weights_of(averaged["at"])
+    assert all(alone[name].equal(studied[name]) for name in alone)
+
+
+def test_a_study_that_is_stopped_at_every_chance_is_the_unbroken_one(tmp_path, shards, unreported):
+    options = {"optimizers": [SOPHIA, SCHEDULE_FREE], "statistics_every": 3}
+    unbroken = tiny_study(tmp_path / "unbroken", shards, **options)
+    broken = tiny_study(tmp_path / "broken", shards, {"time_limit_minutes": 1e-9}, **options)
+    compare(unbroken)
+    for step in (1, 3, 4, 1, 3, 4):  # never just before a measurement
+        with pytest.raises(Interrupted, match=f"at step {step}"):
+            compare(broken)
+    compare(broken)
+    for one, other in zip(folders_of(unbroken), folders_of(broken), strict=True):
+        assert metrics_of(one) == metrics_of(other)
+        assert [record["step"] for record in metrics_of(other) if "update_cosine" in record] == [3, 6]
+
+
+def test_only_what_has_changed_is_trained_again(tmp_path, shards, unreported):
+    study = tiny_study(tmp_path, shards)
+    compare(study)
+    first = written_at(study)
+    compare(tiny_study(tmp_path, shards, {"keep_last": 1}, optimizers=[ADAMW | {"label": "renamed"}]))
+    assert written_at(study) == first
+
+    compare(tiny_study(tmp_path, shards, optimizers=[ADAMW | {"kwargs": {"eps": 1e-3}}]))
+    compare(tiny_study(tmp_path, shards, {"optimizer.weight_decay": 0.5}))
+    assert len(written_at(study)) == 3
+    assert first.items() <= written_at(study).items()
+
+
+def test_an_edited_optimizer_is_trained_again(tmp_path, shards, unreported, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    study = tiny_study(tmp_path, shards, optimizers=[{"name": "own_optimizer.Own"}])
+    for base in ("SGD", "SGD", "Adamax"):
+        (tmp_path / "own_optimizer.py").write_text(f"import torch\nclass Own(torch.optim.{base}): pass\n")
+        importlib.invalidate_caches()
+        compare(study)
+        del sys.modules["own_optimizer"]
+    assert len({read_metrics(folder)[-1]["val_loss"] for folder in folders_of(study)}) == len(folders_of(study)) == 2
+
+
+def test_other_conditions_are_refused(tmp_path, unreported):
+    data = write_jsonl(tmp_path / "text.jsonl", documents(100))
+    study = tiny_study(tmp_path, data)
+    compare(study)
+    before = written_at(study)
+    with pytest.raises(ConfigError, match=r"train\.steps: 6 -> 12"):
+        compare(tiny_study(tmp_path, data, {"steps": 12}))
+    with pytest.raises(ConfigError, match="statistics_every: 2 -> 3"):
+        compare(tiny_study(tmp_path, data, statistics_every=3))
+    write_jsonl(data, documents(100, seed=1))
+    with pytest.raises(ConfigError, match="content of the data"):
+        compare(study)
+    assert written_at(study) == before
+
+    shutil.rmtree(Path(study.output_dir, "runs"))
+    compare(study)  # nothing stale is left
+    assert written_at(study).keys() == before.keys()
+
+
+def test_sharded_studies_report_what_one_process_does(tmp_path, shards, pretrained, ranks):
+    options = {"optimizers": [ADAMW | {"label": "diverges", "lr": 1e30}, SCHEDULE_FREE]}
+    alone, *sharded = (tiny_study(tmp_path / name, shards, pretrained, **options) for name in ("1", "zero3", "fsdp2"))
+    compare(alone)
+    for engine, study in zip(("zero3", "fsdp2"), sharded, strict=True):
+        assert ranks(2).run(compare_under, engine, study) == [None, None]
+        assert [row["seeds_diverged"] for row in table(study, "summary")] == ["1", "0"]
+        for name, columns in {
+            "summary": ("val_loss_mean", "state_bytes", "parameters"),
+            "curves": ("loss", "val_loss", "val_loss_at_y"),
+            "updates": ("update_rms", "update_to_weight", "update_cosine"),
+        }.items():
+            found, wanted = (
+                [float(row[key]) for row in table(each, name, label="RefinedSFAdamW") for key in columns if row[key]]
+                for each in (study, alone)
+            )
+            assert wanted
+            assert found == pytest.approx(wanted, rel=1e-3)
+
+    # Another launch has other step times, and other random initial weights.
+    for error in ranks(2).run(compare_under, "ddp", sharded[0]):
+        assert "launch.engine: ZeRO-3 -> DDP" in str(error)
