@@ -22,10 +22,10 @@ fi
 # Compilers lock and rewrite their caches, which is slow and unsafe on a shared file system.
 cache=${LOCAL_CACHE:-${TMPDIR:-/tmp}/sharded-sf-$UID}
 mkdir -p "$cache"
-export TRITON_CACHE_DIR=$cache/triton
-export TORCHINDUCTOR_CACHE_DIR=$cache/inductor
-export TORCH_EXTENSIONS_DIR=$cache/extensions
-export NUMBA_CACHE_DIR=$cache/numba
+export TRITON_CACHE_DIR=${TRITON_CACHE_DIR:-$cache/triton}
+export TORCHINDUCTOR_CACHE_DIR=${TORCHINDUCTOR_CACHE_DIR:-$cache/inductor}
+export TORCH_EXTENSIONS_DIR=${TORCH_EXTENSIONS_DIR:-$cache/extensions}
+export NUMBA_CACHE_DIR=${NUMBA_CACHE_DIR:-$cache/numba}
 
 # By default the launcher dies of SIGUSR1, and gives the ranks only 30 seconds to save after SIGTERM.
 export PET_SIGNALS_TO_HANDLE=SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGUSR1

@@ -68,15 +68,15 @@ class Checkpoints:
         """Finish the save in flight, and raise if it failed."""
         pending, self._pending = self._pending, None
         if pending is not None:
-            pending.wait()
+            with cluster.watchdog(self._config.timeout_seconds):
+                pending.wait()
             if self._may_prune:
                 cluster.on_main(self._folder.prune)
 
-    def export(self) -> Path:
+    def export(self) -> None:
         """Write x of the last save as a Hugging Face folder."""
-        source, model = self._folder.checkpoint(self._saved_step), self._folder.path / "model"
-        cluster.on_main(lambda: sharded_sf.export_model(source, model, overwrite=True))
-        return model
+        source = self._folder.checkpoint(self._saved_step)
+        cluster.on_main(lambda: sharded_sf.export_model(source, self._folder.model, overwrite=True))
 
     def resume(self) -> Progress:
         """Load the checkpoint to go on from, if there is one."""
@@ -93,6 +93,8 @@ class Checkpoints:
             if path.resolve() == self._folder.checkpoint(progress.step).resolve():
                 self._saved_step = progress.step
             return progress
+        if cluster.on_main(self._folder.model.exists):
+            raise ConfigError(f"{self._folder.model} has no checkpoint to go on from, and a new run would replace it")
         return Progress()
 
     def _candidates(self) -> list[Path]:

@@ -1,8 +1,11 @@
 """Joining the ranks of a launch, and passing Python objects between them."""
 
+import contextlib
+import faulthandler
 import os
+import sys
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -103,3 +106,19 @@ def summed(values: torch.Tensor) -> list[Any]:
     if size() > 1:
         dist.all_reduce(values)
     return values.tolist()
+
+
+@contextlib.contextmanager
+def watchdog(seconds: float) -> Iterator[None]:
+    """End this rank, and print where it stood, if the block takes so long that another must have died.
+
+    The engines make process groups with time-outs of their own, so only this holds under all of them.
+    """
+    if size() == 1:
+        yield
+        return
+    faulthandler.dump_traceback_later(seconds, exit=True, file=sys.__stderr__ or sys.stderr)
+    try:
+        yield
+    finally:
+        faulthandler.cancel_dump_traceback_later()

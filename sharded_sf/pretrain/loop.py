@@ -1,6 +1,5 @@
 """The training loop."""
 
-import contextlib
 import logging
 import math
 from itertools import chain, islice, pairwise
@@ -16,7 +15,7 @@ from sharded_sf.pretrain.parallel import accelerator_for
 from sharded_sf.pretrain.report import Report, logging_to, plot_losses
 from sharded_sf.pretrain.run import Run
 from sharded_sf.pretrain.speed import Speedometer
-from sharded_sf.pretrain.stopping import StopRequest, deferring_signals, watchdog
+from sharded_sf.pretrain.stopping import StopRequest, deferring_signals
 
 log = logging.getLogger(__name__)
 
@@ -54,11 +53,11 @@ def train(config: TrainConfig, observer: Observer | None = None) -> None:
             checkpoints.wait()
             if not finished:
                 raise stop.granted(progress.step)
-            model = checkpoints.export()
+            checkpoints.export()
         except sharded_sf.CheckpointError as error:
             raise TrainingError(f"cannot save: {error}") from error
         cluster.on_main(lambda: plot_losses(folder.path))
-        log.info("Finished at step %d. The model is in %s", progress.step, model)
+        log.info("Finished at step %d. The model is in %s", progress.step, folder.model)
         if config.sample_tokens:
             _show(run.sample())
 
@@ -80,7 +79,7 @@ def _train_steps(
     try:
         for batch, upcoming in pairwise(remaining):
             assert batch is not None
-            with watchdog(config.timeout_seconds) if cluster.size() > 1 else contextlib.nullcontext():
+            with cluster.watchdog(config.timeout_seconds):
                 flags = [bool(stop), checkpoints.write_has_ended()]
                 metrics, (stopping, write_ended) = run.step(progress.step + 1, batch.tokens, flags)
                 progress.advance(batch, config.batch_tokens, skipped="skipped" in metrics)

@@ -24,6 +24,7 @@ class OutputFolder:
     def __init__(self, config: TrainConfig) -> None:
         self.config = config
         self.path = Path(config.output_dir)
+        self.model = self.path / "model"
 
     @contextlib.contextmanager
     def claimed(self) -> Iterator[None]:

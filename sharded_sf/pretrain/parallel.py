@@ -3,6 +3,7 @@
 import contextlib
 import math
 import os
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -29,8 +30,8 @@ _REFUSED_SETTINGS = {
 }
 
 
-class Replicated:
-    """One process, or DDP. The weights are fp32, and bf16 means autocast."""
+class Parallel(ABC):
+    """The model and its optimizer, as one engine spreads them over the ranks."""
 
     model: Any
     optimizer: Any  # as the engine wraps it
@@ -43,21 +44,16 @@ class Replicated:
         torch.manual_seed(config.seed)
         self._build(description)
 
+    @abstractmethod
     def _build(self, description: Any) -> None:
-        self.model = build_model(self.config.model, description).to(self.device)
-        apply_options(self.model, self.config.model)
-        self.optimizer = build_optimizer(self.model.parameters(), self.config)
-        if cluster.size() > 1:
-            self.model = DistributedDataParallel(self.model, broadcast_buffers=False)
-            # DDP rearranges its buckets after one pass, and with them the order of its sums. A pass now
-            # makes the first step after a resume round as it does in an unbroken run.
-            shape = (self.micro_batch_size, self.config.context)
-            self.forward(torch.zeros(shape, dtype=torch.int64, device=self.device)).logits.mean().backward()
-            self.optimizer.zero_grad()
+        """Set `model` and `optimizer`."""
+
+    @abstractmethod
+    def _micro_batch(self, is_last: bool) -> contextlib.AbstractContextManager[Any]:
+        """Around a forward and backward pass: tells the engine whether the gradient is complete after it."""
 
     def forward(self, tokens: torch.Tensor) -> Any:
-        with torch.autocast(self.device.type, torch.bfloat16, enabled=self.in_bf16):
-            return self.model(input_ids=tokens, use_cache=False)
+        return self.model(input_ids=tokens, use_cache=False)
 
     def accumulate(self, batch: torch.Tensor, loss_of: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
         """Take the gradient of the mean loss over all ranks' rows. Returns this rank's mean loss."""
@@ -70,24 +66,23 @@ class Replicated:
         return torch.stack(losses).mean()
 
     def step(self, to_sum: Sequence[torch.Tensor], *, clip: bool = True) -> tuple[float, list[float]]:
-        """Clip and step, unless the gradient is not finite. Returns its norm, and the ranks' sums of scalars.
-
-        The scalars travel with the norm, so that a step waits for the device only once.
-        """
+        """Clip and step, unless the gradient is not finite. Returns its norm, and the ranks' sums of scalars."""
         parameters = [parameter for parameter in self.model.parameters() if parameter.grad is not None]
         norm = torch.nn.utils.get_total_norm([parameter.grad for parameter in parameters])
         norm = norm.full_tensor() if isinstance(norm, DTensor) else norm
-        norms, *sums = cluster.summed(torch.stack([value.float() for value in (norm, *to_sum)]))
-        grad_norm = norms / cluster.size()
+        grad_norm, sums = self._read(norm, to_sum)
         if math.isfinite(grad_norm):
-            if clip and grad_norm > (self.config.max_grad_norm or math.inf):
-                torch.nn.utils.clip_grads_with_norm_(parameters, self.config.max_grad_norm or 0, norm)
+            if clip and (limit := self.config.max_grad_norm) and grad_norm > limit:
+                torch.nn.utils.clip_grads_with_norm_(parameters, limit, norm)
             self._update()
         self.model.zero_grad()
         return grad_norm, sums
 
-    def _micro_batch(self, is_last: bool) -> contextlib.AbstractContextManager[Any]:
-        return contextlib.nullcontext() if is_last or cluster.size() == 1 else self.model.no_sync()
+    def _read(self, norm: torch.Tensor | float, to_sum: Sequence[torch.Tensor]) -> tuple[float, list[float]]:
+        """The scalars travel with the norm, so that a step waits for the device only once."""
+        values = [torch.as_tensor(value).to(self.device, torch.float32) for value in (norm, *to_sum)]
+        norms, *sums = cluster.summed(torch.stack(values))
+        return norms / cluster.size(), sums
 
     def _backward(self, loss: torch.Tensor) -> None:
         (loss / self.micro_batches).backward()
@@ -96,7 +91,30 @@ class Replicated:
         self.optimizer.step()
 
 
-class FullySharded(Replicated):
+class Replicated(Parallel):
+    """One process, or DDP. The weights are fp32, and bf16 means autocast."""
+
+    def _build(self, description: Any) -> None:
+        self.model = build_model(self.config.model, description).to(self.device)
+        apply_options(self.model, self.config.model)
+        self.optimizer = build_optimizer(self.model.parameters(), self.config)
+        if cluster.size() > 1:
+            self.model = DistributedDataParallel(self.model)
+            # DDP rearranges its buckets after one pass, and with them the order of its sums. A pass now
+            # makes the first step after a resume round as it does in an unbroken run.
+            shape = (self.micro_batch_size, self.config.context)
+            self.forward(torch.zeros(shape, dtype=torch.int64, device=self.device)).logits.mean().backward()
+            self.optimizer.zero_grad()
+
+    def forward(self, tokens: torch.Tensor) -> Any:
+        with torch.autocast(self.device.type, torch.bfloat16, enabled=self.in_bf16):
+            return super().forward(tokens)
+
+    def _micro_batch(self, is_last: bool) -> contextlib.AbstractContextManager[Any]:
+        return contextlib.nullcontext() if is_last or cluster.size() == 1 else self.model.no_sync()
+
+
+class FullySharded(Parallel):
     """FSDP2 and HSDP. Accelerate would build the whole model first, and on CPUs would not shard it at all."""
 
     def _build(self, description: Any) -> None:
@@ -132,16 +150,13 @@ class FullySharded(Replicated):
             return init_device_mesh(self.device.type, (shards,), mesh_dim_names=("shard",))
         return init_device_mesh(self.device.type, (replicas, shards), mesh_dim_names=("replicate", "shard"))
 
-    def forward(self, tokens: torch.Tensor) -> Any:
-        return self.model(input_ids=tokens, use_cache=False)
-
     def _micro_batch(self, is_last: bool) -> contextlib.AbstractContextManager[Any]:
         # Every micro-batch is scattered, so that no rank holds the whole gradient. Replicas meet only once.
         self.model.set_requires_all_reduce(is_last)
         return contextlib.nullcontext()
 
 
-class ZeRO(Replicated):
+class ZeRO(Parallel):
     """DeepSpeed. From stage 1 on, it clips and skips by itself."""
 
     def _build(self, description: Any) -> None:
@@ -166,18 +181,11 @@ class ZeRO(Replicated):
         optimizer = build_optimizer(model.parameters(), self.config)
         self.model, self.optimizer = self.accelerator.prepare(model, optimizer)
 
-    def forward(self, tokens: torch.Tensor) -> Any:
-        return self.model(input_ids=tokens, use_cache=False)
-
     def step(self, to_sum: Sequence[torch.Tensor], *, clip: bool = True) -> tuple[float, list[float]]:
         if not self._partitioned:
             return super().step(to_sum, clip=clip)
         self._update()
-        norm = self.model.get_global_grad_norm() if self.model.was_step_applied() else math.nan
-        norms, *sums = cluster.summed(
-            torch.stack([torch.as_tensor(value).to(self.device, torch.float32) for value in (norm, *to_sum)])
-        )
-        return norms / cluster.size(), sums
+        return self._read(self.model.get_global_grad_norm() if self.model.was_step_applied() else math.nan, to_sum)
 
     def _micro_batch(self, is_last: bool) -> contextlib.AbstractContextManager[Any]:
         self.model.set_gradient_accumulation_boundary(is_last)
@@ -227,7 +235,7 @@ def accelerator_for(config: TrainConfig) -> Iterator[Accelerator]:
         AcceleratorState._reset_state(reset_partial_state=True)
 
 
-def place_model(accelerator: Accelerator, config: TrainConfig, description: Any) -> Replicated:
+def place_model(accelerator: Accelerator, config: TrainConfig, description: Any) -> Parallel:
     if accelerator.distributed_type == DistributedType.DEEPSPEED:
         return ZeRO(accelerator, config, description)
     if parse_flag_from_env("ACCELERATE_USE_FSDP"):

@@ -28,12 +28,12 @@ def flops_per_token(model: Any, context: int) -> int:
     """6 for each weight of a matrix product, plus attention without the causal saving, as in the PaLM paper."""
     text = model.config.get_text_config()
     looked_up = {id(module.weight) for module in model.modules() if isinstance(module, torch.nn.Embedding)}
-    looked_up.discard(id(model.get_output_embeddings().weight))
+    looked_up.discard(id(getattr(model.get_output_embeddings(), "weight", None)))
     multiplied = sum(
         getattr(weight, "ds_numel", weight.numel()) for weight in model.parameters() if id(weight) not in looked_up
     )
-    attention_width = text.hidden_size if hasattr(text, "num_attention_heads") else 0
-    return 6 * multiplied + 12 * text.num_hidden_layers * attention_width * context
+    attends = all(hasattr(text, name) for name in ("num_attention_heads", "num_hidden_layers", "hidden_size"))
+    return 6 * multiplied + (12 * text.num_hidden_layers * text.hidden_size * context if attends else 0)
 
 
 def peak_memory(device: torch.device) -> int:

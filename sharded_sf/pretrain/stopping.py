@@ -1,7 +1,6 @@
 """Stopping in good order, and telling the launcher how the run ended. Imports nothing heavy."""
 
 import contextlib
-import faulthandler
 import os
 import signal
 import sys
@@ -48,19 +47,6 @@ class StopRequest:
     def granted(self, step: int) -> Interrupted:
         _signalled.clear()
         return Interrupted(f"Stopped and saved at step {step}. Run the same command again to go on.")
-
-
-@contextlib.contextmanager
-def watchdog(seconds: float) -> Iterator[None]:
-    """End this process, and print where it stood, if the block takes too long.
-
-    The engines make process groups with time-outs of their own, so only this holds under all of them.
-    """
-    faulthandler.dump_traceback_later(seconds, exit=True, file=sys.__stderr__ or sys.stderr)
-    try:
-        yield
-    finally:
-        faulthandler.cancel_dump_traceback_later()
 
 
 @contextlib.contextmanager

@@ -109,7 +109,7 @@ class Faults(Observer):
 def documents(count, seed=0):
     """Distinct texts of uneven length, with some that are not ASCII."""
     generator = random.Random(seed)
-    words = ["the", "river", "runs", "through", "a", "valley", "naïve", "水", "where", "loss", "falls", "slowly", "and", "then", "at", "once"]
+    words = ["the", "river", "runs", "through", "a", "valley", "naïve", "水", "where", "loss", "falls", "slowly"]
     return [f"{seed}.{n} " + " ".join(generator.choices(words, k=generator.randint(3, 20))) for n in range(count)]
 
 

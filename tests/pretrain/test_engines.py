@@ -1,6 +1,7 @@
 """The trainer under every engine, against a plain loop."""
 
 import os
+import time
 from unittest import mock
 
 import pytest
@@ -23,8 +24,9 @@ from tests.pretrain.support import (
     weights_of,
     write_jsonl,
 )
+from tests.ranks import TIMEOUT
 
-MAX_NORM = 1.0
+MAX_NORM = 0.9
 NAN_STEP = 2
 # With the usual ε, a step follows the sign of gradients that are mere rounding, and is blind to their scale.
 EPS = 1e-3
@@ -187,6 +189,18 @@ def test_a_malformed_line_stops_every_rank_with_the_same_message(ranks, tmp_path
     assert [(type(error), str(error)) for error in errors] == [
         (DataError, f"{file}, line 101: expected text, but found int")
     ] * 2
+
+
+class Freezes(Observer):
+    def on_step(self, run, metrics):
+        run.config.timeout_seconds = 0.1  # only now, so that a slow start does not count
+        if metrics["step"] == 2:
+            time.sleep(TIMEOUT)
+
+
+def test_a_step_that_hangs_ends_the_ranks(ranks, shards, tmp_path):
+    with pytest.raises(EOFError):  # the pool finds a rank gone
+        ranks(2).run(train_under, "ddp", tiny_config(tmp_path, shards), Freezes())
 
 
 def test_every_rank_finishes_when_the_data_runs_out(ranks, tmp_path):

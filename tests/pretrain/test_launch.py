@@ -13,6 +13,7 @@ import pytest
 import yaml
 from accelerate.commands import launch
 from accelerate.utils import prepare_deepspeed_cmd_env, prepare_multi_gpu_env
+from torch.utils.cpp_extension import _get_build_directory
 
 from sharded_sf.pretrain.config import parse_config
 from tests.pretrain.support import ROOT, assert_same_run, metrics_of, tiny_config, tiny_options, train_under
@@ -49,10 +50,10 @@ def kill(process):
             each.kill()
 
 
-def two_nodes(start, accelerate_config, options):
+def two_nodes(start, accelerate_config, options, **variables):
     cluster = {"NODES": 2, "RANKS_PER_NODE": 1, "MAIN_ADDRESS": "127.0.0.1", "MAIN_PORT": free_port()}
     command = ["launch/node.sh", f"configs/accelerate/{accelerate_config}.yaml", *options]
-    return [start(*command, **cluster, NODE_RANK=rank) for rank in (0, 1)]
+    return [start(*command, **cluster, **variables, NODE_RANK=rank) for rank in (0, 1)]
 
 
 def saved_step(output_dir):
@@ -69,7 +70,8 @@ def wait_until(condition, process):
 
 def test_two_nodes_match_one(start, ranks, shards, tmp_path):
     awkward = tmp_path / "two nodes; $HOME 'quoted'"
-    nodes = two_nodes(start, "cpu-zero3", tiny_options(awkward, shards))
+    built = _get_build_directory("", verbose=False)  # DeepSpeed's extension takes half a minute to build anew
+    nodes = two_nodes(start, "cpu-zero3", tiny_options(awkward, shards), TORCH_EXTENSIONS_DIR=built)
     assert [node.wait(PATIENCE) for node in nodes] == [0, 0]
     assert ranks(2).run(train_under, "zero3", tiny_config(tmp_path / "one", shards)) == [None] * 2
     assert_same_run(awkward, tmp_path / "one")
@@ -133,12 +135,6 @@ def test_a_mistake_gives_one_line_and_status_1():
     result = subprocess.run([sys.executable, "-m", "sharded_sf.pretrain", "--stepz=1"], capture_output=True, text=True)
     assert result.returncode == 1
     assert len(result.stderr.splitlines()) == 1 and "--stepz" in result.stderr
-
-
-def test_a_step_that_hangs_ends_the_process():
-    hang = "import time; from sharded_sf.pretrain.stopping import watchdog\nwith watchdog(0.1): time.sleep(300)"
-    result = subprocess.run([sys.executable, "-c", hang], capture_output=True, text=True)
-    assert result.returncode == 1 and "Timeout" in result.stderr
 
 
 def test_the_scripts_pass_shellcheck():

@@ -56,6 +56,7 @@ def kill_in_a_line_of_metrics(run):
 
 def kill_before_the_first_save(run):
     shutil.rmtree(run / "checkpoints")
+    shutil.rmtree(run / "model")
 
 
 def kill_before_the_export(run):
@@ -92,6 +93,13 @@ def test_a_run_whose_checkpoints_are_all_damaged_does_not_start_over(run, finish
         flip_a_bit(run, step)
     with pytest.raises(TrainingError, match="cannot resume"):
         train(tiny_config(run, text))
+    assert_same_run(finished, run)
+
+
+def test_a_model_whose_checkpoints_were_deleted_is_not_replaced(run, finished, text):
+    shutil.rmtree(run / "checkpoints")
+    with pytest.raises(ConfigError, match="a new run would replace it"):
+        train(tiny_config(run, text, seed=1))
     assert_same_run(finished, run)
 
 

@@ -31,18 +31,16 @@ def test_each_seed_and_epoch_has_an_unrelated_order():
     assert np.abs(correlations).max() < 0.05  # five standard deviations
 
 
-def test_files_slice_like_one_array(tmp_path):
+def test_files_are_read_as_one(tmp_path):
     generator = random.Random(0)
     tokens = np.arange(1, 3000, dtype=np.uint16)
     pieces = np.split(tokens, sorted(generator.choices(range(3000), k=700)))  # more than stay open, some empty
     for number, piece in enumerate(pieces):
         piece.tofile(tmp_path / f"{number:03}.bin")
     files = TokenFiles(sorted(tmp_path.iterdir()), tokens.dtype, 3000)
-    for _ in range(200):
-        start = generator.randrange(3000)
-        span = slice(start, start + generator.randrange(60))
-        assert files[span].tolist() == tokens[span].tolist()
-    assert pickle.loads(pickle.dumps(files))[:].tolist() == tokens.tolist()
+    starts = generator.choices(range(2950), k=200)
+    assert files.rows(starts, 50).tolist() == [tokens[start : start + 50].tolist() for start in starts]
+    assert pickle.loads(pickle.dumps(files)).rows([0], len(files))[0].tolist() == tokens.tolist()
 
 
 def test_tokenize_writes_every_document_with_the_gpt2_tokenizer(tmp_path, text):
@@ -139,7 +137,7 @@ def test_the_global_batch_does_not_depend_on_the_ranks(ranks, size, text, shards
 
 def test_the_default_text_holds_out_whole_files():
     source = mixture(data__validation_tokens=10**7).sources[0]
-    training, validation = set(texts_of(source.tokens.tolist())), set(texts_of(source.validation.tolist()))
+    training, validation = set(texts_of(source.tokens.array.tolist())), set(texts_of(source.validation.tolist()))
     assert len(training) > 100 and len(validation) > 10 and not training & validation
     assert Path(sysconfig.get_path("stdlib"), "os.py").read_text(encoding="utf-8") in training | validation
 

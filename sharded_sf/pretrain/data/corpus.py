@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from itertools import islice
+from pathlib import Path
 
 import numpy as np
 import xxhash
@@ -30,8 +31,8 @@ class Corpus:
     def __init__(self, source: SourceConfig, tokenizer: Tokenizer, validation_tokens: int) -> None:
         assert source.path is not None
         self.path = source.path
+        self._files: list[Path] = []
         if locate.is_dataset(source.path):
-            self._files = []
             self._parts = locate.dataset_parts(source, source.split)
             validation_files = locate.find_files(source.validation_path) if source.validation_path else []
         else:

@@ -11,7 +11,7 @@ from sharded_sf.pretrain.data.corpus import HOLD_OUT_ONE_IN, Corpus
 from sharded_sf.pretrain.data.source import Order, Source
 from sharded_sf.pretrain.data.stream import Stream
 from sharded_sf.pretrain.data.tokenizer import BYTES, Tokenizer
-from sharded_sf.pretrain.data.tokens import TokenFiles, Windows
+from sharded_sf.pretrain.data.tokens import TokenArray, TokenFiles, Tokens, Windows
 from sharded_sf.pretrain.errors import ConfigError, DataError
 
 
@@ -66,11 +66,11 @@ def _holds_text(source: SourceConfig) -> bool:
 
 
 def _open_tokens(name: str, source: SourceConfig, tokenizer: Tokenizer, order: Order, budget: int) -> Windows:
-    tokens: TokenFiles | np.ndarray
-    validation: TokenFiles | np.ndarray
+    tokens: Tokens
+    validation: Tokens
     if source.path is None:
-        tokens, validation = _standard_library(tokenizer)
-        content = fingerprint.of_array(tokens)
+        modules, held_out = _standard_library(tokenizer)
+        tokens, validation, content = TokenArray(modules), TokenArray(held_out), fingerprint.of_array(modules)
     else:
         paths, validation_paths, dtype = _token_paths(source, tokenizer)
         tokens = TokenFiles(paths, dtype, tokenizer.size)
@@ -79,7 +79,7 @@ def _open_tokens(name: str, source: SourceConfig, tokenizer: Tokenizer, order: O
     training_tokens = len(tokens)
     if not len(validation) and not source.validation_path:
         training_tokens -= min(budget, len(tokens) // HOLD_OUT_ONE_IN)
-        validation = np.array(tokens[training_tokens:])
+        validation = TokenArray(tokens.rows([training_tokens], len(tokens) - training_tokens)[0])
     if len(validation) < 2:
         raise DataError(f"{source.validation_path or source.path} holds too few tokens to validate on")
     return Windows(
@@ -119,9 +119,9 @@ def _standard_library(tokenizer: Tokenizer) -> tuple[np.ndarray, np.ndarray]:
     return tokenizer.pack(texts), tokenizer.pack(validation)
 
 
-def _spread_sample(tokens: TokenFiles | np.ndarray, budget: int, length: int) -> np.ndarray:
+def _spread_sample(tokens: Tokens, budget: int, length: int) -> np.ndarray:
     """All of the tokens if they fit the budget, or else evenly spaced sequences."""
     if len(tokens) <= max(budget, length):
-        return np.array(tokens[:])
+        return tokens.rows([0], len(tokens))[0]
     starts = np.linspace(0, len(tokens) - length, max(1, budget // length), dtype=np.int64)
-    return np.concatenate([tokens[start : start + length] for start in starts.tolist()])
+    return tokens.rows(starts.tolist(), length).ravel()

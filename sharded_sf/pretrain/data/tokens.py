@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
 from pathlib import Path
+from typing import Protocol
 
 import numpy as np
 
@@ -16,8 +17,26 @@ _MOST_OPEN_FILES = 512  # each map holds a file descriptor, of which a process o
 _ORDER_AHEAD = 1 << 14
 
 
+class Tokens(Protocol):
+    def __len__(self) -> int: ...
+
+    def rows(self, starts: Sequence[int], length: int) -> np.ndarray:
+        """A row of `length` tokens from each start."""
+
+
+@dataclass
+class TokenArray:
+    array: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.array)
+
+    def rows(self, starts: Sequence[int], length: int) -> np.ndarray:
+        return self.array[np.array(starts, np.int64)[:, None] + np.arange(length)]
+
+
 class TokenFiles:
-    """Memory-mapped files that slice like one array."""
+    """Memory-mapped files, read as if they were one."""
 
     def __init__(self, paths: Sequence[Path], dtype: np.dtype, vocabulary_size: int) -> None:
         self._paths = [path for path in paths if path.stat().st_size]
@@ -28,23 +47,33 @@ class TokenFiles:
     def __len__(self) -> int:
         return self._starts[-1]
 
-    def __getitem__(self, span: slice) -> np.ndarray:
-        start, stop, _ = span.indices(len(self))
-        pieces = []
-        while start < stop:
-            index = bisect.bisect_right(self._starts, start) - 1
-            if index not in self._maps:
-                if len(self._maps) == _MOST_OPEN_FILES:
-                    self._maps.popitem()
-                self._maps[index] = self._map(self._paths[index])
-            pieces.append(self._maps[index][start - self._starts[index] : stop - self._starts[index]])
-            if (largest := pieces[-1].max()) >= self._vocabulary_size:
-                raise TokenError(
-                    f"{self._paths[index]} holds the token {largest}, but the tokenizer has only "
-                    f"{self._vocabulary_size}: check data.tokenizer and token_dtype"
-                )
-            start += len(pieces[-1])
-        return pieces[0] if len(pieces) == 1 else np.concatenate([np.empty(0, self._dtype), *pieces])
+    def rows(self, starts: Sequence[int], length: int) -> np.ndarray:
+        rows = np.empty((len(starts), length), np.uint32)  # unsigned, so a negative id fails the check below
+        for row, start in enumerate(starts):
+            filled = 0
+            while filled < length:
+                piece = self._rest_of_file(start + filled)[: length - filled]
+                rows[row, filled : filled + len(piece)] = piece
+                filled += len(piece)
+        if rows.max(initial=0) >= self._vocabulary_size:
+            row, column = divmod(int(rows.argmax()), length)
+            position = starts[row] + column
+            raise TokenError(
+                f"{self._paths[self._file_at(position)]} holds the token {self._rest_of_file(position)[0]}, but "
+                f"the tokenizer has only {self._vocabulary_size}: check data.tokenizer and token_dtype"
+            )
+        return rows
+
+    def _file_at(self, position: int) -> int:
+        return bisect.bisect_right(self._starts, position) - 1
+
+    def _rest_of_file(self, position: int) -> np.ndarray:
+        index = self._file_at(position)
+        if index not in self._maps:
+            if len(self._maps) == _MOST_OPEN_FILES:
+                self._maps.popitem()
+            self._maps[index] = self._map(self._paths[index])
+        return self._maps[index][position - self._starts[index] :]
 
     def __getstate__(self) -> dict[str, object]:
         return {**vars(self), "_maps": {}}
@@ -56,8 +85,7 @@ class TokenFiles:
             raise DataError(f"cannot read {path} as {self._dtype} tokens: {error}") from None
         if tokens.dtype.kind not in "iu" or not tokens.flags.c_contiguous:
             raise DataError(f"{path} must hold integers in row-major order, but has {tokens.dtype}")
-        # Unsigned, a negative id fails the check against the vocabulary.
-        flat = np.asarray(tokens).reshape(-1).view(tokens.dtype.str.replace("i", "u"))
+        flat = np.asarray(tokens).reshape(-1)
         if path.suffix != ".npy" and self._dtype == np.uint16 and _looks_twice_as_wide(flat[:4096]):
             raise DataError(f"{path} seems to hold uint32 tokens: set token_dtype to uint32")
         return flat
@@ -71,7 +99,7 @@ def _looks_twice_as_wide(tokens: np.ndarray) -> bool:
 class Windows(Source):
     """Cuts the first `training_tokens` into sequences, and visits each once an epoch, in a random order."""
 
-    tokens: TokenFiles | np.ndarray
+    tokens: Tokens
     training_tokens: int
     _ahead: tuple[int, np.ndarray] = field(default_factory=lambda: (0, np.empty(0, np.int64)))
 
@@ -86,11 +114,8 @@ class Windows(Source):
         epoch = (first + count - 1) // self._windows
         if epoch > 0 and (not self.order.repeat or epoch > (first - 1) // self._windows):
             self._start_again(epoch)
-        length = self.order.length
-        sequences = np.empty((len(wanted), length), np.uint32)
-        for row, window in enumerate(self._windows_at(first, count)[wanted].tolist()):
-            sequences[row] = self.tokens[window * length : (window + 1) * length]
-        return sequences
+        starts = self._windows_at(first, count)[wanted] * self.order.length
+        return self.tokens.rows(starts.tolist(), self.order.length)
 
     def _windows_at(self, first: int, count: int) -> np.ndarray:
         # Shuffling costs much the same for a few indices as for thousands, so it is done ahead.

@@ -1,0 +1,137 @@
+"""The trainer: its loader, its step beside a bare loop, and how long a checkpoint holds it up."""
+
+import argparse
+import os
+import statistics
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import closing
+from itertools import islice
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import torch
+
+import sharded_sf
+from benchmarks.common import DEVICE, once, print_table
+from sharded_sf.pretrain.config import TrainConfig, parse_config
+from sharded_sf.pretrain.data.batches import Mixture
+from sharded_sf.pretrain.data.sources import load_tokenizer, open_sources
+from sharded_sf.pretrain.loop import Observer, train
+from sharded_sf.pretrain.model import apply_options, build_model
+from sharded_sf.pretrain.optimizers import build_optimizer
+from sharded_sf.pretrain.report import read_metrics
+from sharded_sf.pretrain.run import Run, summed_cross_entropy
+
+Rows = Iterator[tuple[str, str]]
+WARM_UP_STEPS = 5
+LLAMA_124M = Path(__file__).parents[1] / "configs/train/llama-124m.yaml"
+
+
+def configure(folder: Path, name: str, steps: int, *flags: str) -> TrainConfig:
+    quiet = [f"--validate_every={steps}", f"--save_every={steps}", "--sample_tokens=0", "--data.tokenizer=bytes"]
+    data = [f"--data.path={folder / '*.bin'}", "--data.validation_split=null", "--data.validation_tokens=1024"]
+    return parse_config([*flags, *quiet, *data, f"--steps={steps}", f"--output_dir={folder / name}"])
+
+
+def median_of(config: TrainConfig, metric: str) -> float:
+    return statistics.median(record[metric] for record in read_metrics(config.output_dir)[WARM_UP_STEPS:])
+
+
+def loader(folder: Path, tokens: int) -> Rows:
+    for context, batch_tokens in (512, 1 << 19), (4096, 1 << 22), (64, 3072):
+        config = configure(folder, "loader", 1, f"--context={context}", f"--batch_tokens={batch_tokens}")
+        data = Mixture(config, open_sources(config, load_tokenizer(config.data)))
+        count, start = max(1, tokens // 4 // batch_tokens), time.process_time()
+        with closing(data.batches()) as batches:
+            for _ in islice(batches, count):
+                pass
+        rate = count * batch_tokens / (time.process_time() - start)
+        yield f"Loader: context {context}, {batch_tokens:,} tokens a step", f"{rate / 1e6:.0f}M tokens a CPU second"
+
+
+class BareLoop(Observer):
+    """After each of the trainer's steps, takes one with the same model and optimizer on a synthetic batch."""
+
+    def on_start(self, run: Run, step: int) -> None:
+        config = run.config
+        self.model = build_model(config.model, run.description).to(DEVICE)
+        apply_options(self.model, config.model)
+        self.optimizer = build_optimizer(self.model.parameters(), config)
+        self.loss = torch.compile(summed_cross_entropy, dynamic=False, disable=not config.model.compile)
+        self.batch = torch.randint(256, (config.batch_sequences, config.context + 1), device=DEVICE)
+
+    def on_step(self, run: Run, metrics: dict[str, Any]) -> None:
+        metrics["over_bare"] = run.config.batch_tokens / metrics["tokens_per_second"] / once(lambda: self._step(run))
+
+    def _step(self, run: Run) -> None:
+        for rows in self.batch.split(run.parallel.micro_batch_size):
+            with torch.autocast(DEVICE, torch.bfloat16, enabled=run.parallel.in_bf16):
+                logits = self.model(rows[:, :-1], use_cache=False).logits
+            (self.loss(logits, rows[:, 1:]) / run.config.batch_tokens).backward()
+        if run.config.max_grad_norm:
+            torch.nn.utils.clip_grad_norm_(self.model.parameters(), run.config.max_grad_norm)
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+
+
+def steps(label: str, config: TrainConfig, **environment: str) -> Rows:
+    with mock.patch.dict(os.environ, environment):
+        train(config, BareLoop())
+    yield f"{label}: step time over a bare loop's", f"{median_of(config, 'over_bare'):.3f}×"
+    yield f"{label}: tokens a second", f"{median_of(config, 'tokens_per_second'):,.0f}"
+    yield f"{label}: peak memory, the bare loop's model included", f"{median_of(config, 'peak_memory_gib'):.2f} GiB"
+
+
+class Saves(Observer):
+    def on_step(self, run: Run, metrics: dict[str, Any]) -> None:
+        path, start = Path(run.config.output_dir, "timed"), time.perf_counter()
+        pending = sharded_sf.save_checkpoint(path, run.parallel.model, run.parallel.optimizer, blocking=False)
+        metrics["stall"] = time.perf_counter() - start
+        pending.wait()
+        metrics["write"] = time.perf_counter() - start
+        metrics["bytes"] = sum(file.stat().st_size for file in path.iterdir())
+
+
+def checkpoint_stall(folder: Path, width: int) -> Rows:
+    sizes = f"--model.config={{hidden_size: {width}, intermediate_size: {4 * width}}}"
+    config = configure(folder, "saves", WARM_UP_STEPS + 3, sizes, "--batch_tokens=64")
+    train(config, Saves())
+    label = f"Checkpoint of {median_of(config, 'bytes') / 1e6:.0f} MB"
+    yield f"{label}: training waits", f"{median_of(config, 'stall'):.3f} s"
+    yield f"{label}: whole on disk after", f"{median_of(config, 'write'):.3f} s"
+
+
+def utilisation(folder: Path) -> Rows:
+    """The 124M config on one GPU: with autocast, and with FSDP2, which computes with bf16 weights."""
+    bf16 = {"ACCELERATE_MIXED_PRECISION": "bf16"}
+    alone = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
+    yield from steps("124M, autocast", configure(folder, "bare", 15, f"--config={LLAMA_124M}"), **bf16)
+    for label, environment in ("autocast", bf16), ("FSDP2", {**bf16, **alone, "ACCELERATE_USE_FSDP": "true"}):
+        config = configure(folder, label, 20, f"--config={LLAMA_124M}")
+        with mock.patch.dict(os.environ, environment):
+            train(config)
+        known = read_metrics(config.output_dir)[0]["mfu"] is not None
+        yield f"124M, {label}: model FLOPs utilisation", f"{median_of(config, 'mfu'):.1%}" if known else "unknown peak"
+
+
+def run(tokens: int = 1 << 28, step_count: int = 100, width: int = 1024) -> None:
+    """`tokens` are written to 8 files, and the loader reads a quarter of them from the page cache."""
+    with tempfile.TemporaryDirectory() as scratch:
+        folder, generator = Path(scratch), np.random.default_rng(0)
+        for number in range(8):
+            generator.integers(257, size=tokens // 8, dtype=np.uint16).tofile(folder / f"{number}.bin")
+        # The small run comes first, because a process's peak memory never falls.
+        rows = list(steps("Demo model, one process", configure(folder, "demo", step_count)))
+        rows += [*loader(folder, tokens), *checkpoint_stall(folder, width)]
+        rows += utilisation(folder) if DEVICE == "cuda" else [("124M: model FLOPs utilisation", "needs a GPU")]
+    print_table("Pretraining", ["Case", "Result"], rows)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--small", action="store_true", help="check that it runs; the figures mean little")
+    run(1 << 25, 12, 128) if parser.parse_args().small else run()
