@@ -2,11 +2,18 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from jsonargparse import ArgumentError, ArgumentParser, set_parsing_settings
 
 from sharded_sf.pretrain.errors import ConfigError
+
+
+def require_values(options: Any) -> None:
+    """A key with nothing after it is null in YAML, which the parser lets through whatever the type."""
+    for each in fields(options):
+        if getattr(options, each.name) is None and type(None) not in get_args(each.type):
+            raise ConfigError(f"{each.name} needs a value")
 
 
 def _require_at_least(minimum: int, options: object, *names: str) -> None:
@@ -39,6 +46,7 @@ class ModelConfig:
     """Run the blocks and the loss through torch.compile."""
 
     def __post_init__(self) -> None:
+        require_values(self)
         if self.pretrained and self.name is None:
             raise ConfigError("model.pretrained needs model.name: a hub name or a folder")
 
@@ -69,6 +77,7 @@ class SourceConfig:
     """The type in flat token files. By default, the narrowest that holds the vocabulary."""
 
     def __post_init__(self) -> None:
+        require_values(self)
         _require_positive(self, "weight")
         if self.validation_path and self.validation_split:
             raise ConfigError("give validation_path or validation_split, not both")
@@ -121,6 +130,7 @@ class OptimizerConfig:
     """The optimizer's other arguments, such as decoupling_c and storage."""
 
     def __post_init__(self) -> None:
+        require_values(self)
         _require_at_least(0, self, "lr", "weight_decay", "warmup_steps")
         for name in ("lr", "betas", "weight_decay", "warmup_steps"):
             if name in self.kwargs:
@@ -184,6 +194,7 @@ class TrainConfig:
     """The number of ranks that the dry run plans for."""
 
     def __post_init__(self) -> None:
+        require_values(self)
         _require_at_least(0, self, "seed", "sample_tokens")
         _require_at_least(1, self, "steps", "context", "batch_tokens", "micro_batch_size", "dry_run_ranks")
         _require_at_least(1, self, "validate_every", "save_every", "keep_last", "keep_every")
