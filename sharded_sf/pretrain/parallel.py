@@ -3,6 +3,7 @@
 import contextlib
 import math
 import os
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -129,7 +130,9 @@ class FullySharded(Parallel):
         if not self.config.model.pretrained:
             # On a GPU, DTensor gives each shard its own random numbers. On a CPU the seed must.
             torch.default_generator.manual_seed(self.config.seed + (mesh.get_local_rank("shard") << 20))
-            self.model.to_empty(device=self.device).initialize_weights()
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "DTensor random operators")
+                self.model.to_empty(device=self.device).initialize_weights()
         self.optimizer = build_optimizer(self.model.parameters(), self.config)
 
     def _mesh(self) -> DeviceMesh:

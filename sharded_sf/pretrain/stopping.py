@@ -64,7 +64,7 @@ def exit_status() -> Iterator[None]:
         sys.exit(FAILED)
     except Interrupted as interruption:
         if is_main:
-            print(interruption, file=sys.stderr)
+            print(interruption, flush=True)
         # A launcher takes any status but 0 for a crash, and restarts the ranks. Signalled, it exits with 143.
         if _was_launched() and os.environ.get("LOCAL_RANK", "0") == "0" and os.getppid() == _parent:
             os.kill(_parent, signal.SIGTERM)
