@@ -1,6 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 export PATH := $(abspath $(VENV))/bin:$(PATH)
+# DeepSpeed compiles its ops here. In the shared default folder, two installs would keep rebuilding each other's.
+export TORCH_EXTENSIONS_DIR ?= $(abspath $(VENV))/extensions
 
 .PHONY: demo test lint bench
 

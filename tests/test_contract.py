@@ -28,6 +28,7 @@ SETUPS = [
     *(Setup(f"zero{stage}", "bfloat16", clip=2.0, zero=OFFLOAD) for stage in (1, 2, 3)),
     *(Setup(f"zero{stage}", "bfloat16", config=BF16_MASTERS) for stage in (2, 3)),
     *(Setup(f"zero{stage}", "bfloat16", accumulation=2, config=FP32_ACCUMULATION) for stage in (1, 2, 3)),
+    Setup("zero0", "float16", accelerate=True, accumulation=2, clip=2.0),
     Setup("zero1", "bfloat16", accelerate=True, clip=2.0, config=FP32_ACCUMULATION),
     Setup("zero2", accelerate=True, zero=OFFLOAD),
     Setup("zero2", accumulation=2, zero={"round_robin_gradients": True}),

@@ -1,10 +1,11 @@
-"""Wraps the engine's own methods, so that they know of the two modes."""
+"""Wraps the engine's own methods, so that they know of the two modes, and mends one that is wrong."""
 
-from collections.abc import Callable
-from functools import partial, update_wrapper
 from typing import Any
 
-from sharded_sf.optim.schedule_free import RefinedSFAdamW, averaged
+import torch
+
+from sharded_sf.engines.wrapping import Method, save_model, save_run, wrap_method
+from sharded_sf.optim.schedule_free import RefinedSFAdamW
 
 
 def install(engine: Any, optimizer: Any) -> None:
@@ -12,27 +13,30 @@ def install(engine: Any, optimizer: Any) -> None:
     if engine.optimizer is not optimizer:
         engine.optimizer.offload_states = _refuse_offload_states
     if isinstance(optimizer, RefinedSFAdamW):
-        for name, wrapper in WRAPPERS.items():
-            method = getattr(engine, name)
-            setattr(engine, name, update_wrapper(partial(wrapper, optimizer, method), method))
+        for name, wrapper in _WRAPPERS.items():
+            wrap_method(engine, name, wrapper, optimizer)
 
 
-def _step(optimizer: RefinedSFAdamW, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def scale_the_loss(engine: Any) -> None:
+    """Stage 0 divides fp16 gradients by the loss scale, but its `backward` forgets to multiply the loss by it."""
+    backward = engine.backward
+
+    def scaled_backward(loss: torch.Tensor, retain_graph: bool = False, scale_wrt_gas: bool = True) -> Any:
+        seed = engine.optimizer.loss_scale_config.cur_scale
+        seed /= engine.gradient_accumulation_steps() if scale_wrt_gas else 1
+        # Setting the loss's gradient, where multiplying it would not, stays right once DeepSpeed is mended.
+        with loss.register_hook(lambda grad: torch.ones_like(grad) * seed):
+            return backward(loss, retain_graph=retain_graph, scale_wrt_gas=scale_wrt_gas)
+
+    engine.backward = scaled_backward
+
+
+def _step(optimizer: RefinedSFAdamW, method: Method, *args: Any, **kwargs: Any) -> Any:
     optimizer.check_can_step()  # here, because an exception inside DeepSpeed's step leaves it broken
     return method(*args, **kwargs)
 
 
-def _save_model(optimizer: RefinedSFAdamW, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    with averaged(optimizer):
-        return method(*args, **kwargs)
-
-
-def _save_checkpoint(optimizer: RefinedSFAdamW, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    optimizer.settle()
-    return _save_model(optimizer, method, *args, **kwargs)
-
-
-def _load_checkpoint(optimizer: RefinedSFAdamW, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _load_checkpoint(optimizer: RefinedSFAdamW, method: Method, *args: Any, **kwargs: Any) -> Any:
     training, state = optimizer.training, optimizer.state
     optimizer.train()
     try:
@@ -53,10 +57,10 @@ def _refuse_offload_states(*args: Any, **kwargs: Any) -> None:
     )
 
 
-WRAPPERS = {
+_WRAPPERS = {
     "step": _step,
     "load_checkpoint": _load_checkpoint,
-    "save_checkpoint": _save_checkpoint,
-    "save_16bit_model": _save_model,
-    "_zero3_consolidated_16bit_state_dict": _save_model,  # how Accelerate and Trainer gather ZeRO-3's weights
+    "save_checkpoint": save_run,
+    "save_16bit_model": save_model,
+    "_zero3_consolidated_16bit_state_dict": save_model,  # how Accelerate and Trainer gather ZeRO-3's weights
 }

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from sharded_sf.engines.deepspeed import fused
+from sharded_sf.engines.deepspeed import fused, hooks
 from sharded_sf.engines.deepspeed.base import DeepSpeed
 from sharded_sf.optim.engine import Shard, Span
 from sharded_sf.pieces import Piece
@@ -37,6 +37,8 @@ class HalfStage0(DeepSpeed):
             self.optimizer.state.clear()
             self.zero.refresh_fp32_params()
         super().adopt(fused_step)
+        if self.engine.fp16_enabled():
+            hooks.scale_the_loss(self.engine)
 
     def took_weights_alone(self) -> None:
         self.zero.refresh_fp32_params()  # in this stage DeepSpeed leaves the masters as they were
@@ -127,6 +129,11 @@ class Stage3(DeepSpeed):
 
     def adopt(self, fused_step: bool) -> None:
         super().adopt(fused_step)
+        # Padding can start as whatever was in memory, and a NaN there would look like an edit at every switch.
+        for shard in self.shards():
+            ends = [span.offset for span in shard.spans[1:]] + [shard.tensor.numel()]
+            for span, end in zip(shard.spans, ends, strict=True):
+                shard.tensor.data[span.offset + span.piece.numel : end] = 0
         if fused_step:
             fused.install(self.zero, fused.stage_3_step)
 
