@@ -8,7 +8,7 @@ from operator import attrgetter
 
 from jsonargparse import ArgumentError, ArgumentParser, set_parsing_settings
 
-from sharded_sf.pretrain.config import TrainConfig
+from sharded_sf.pretrain.config import TrainConfig, require_values
 from sharded_sf.pretrain.errors import ConfigError
 from sharded_sf.study.variants import Variant, expand
 
@@ -50,6 +50,7 @@ class Study:
     """Check the study and list its runs, without training."""
 
     def __post_init__(self) -> None:
+        require_values(self)
         defaults = TrainConfig()
         for name, remedy in _RESERVED.items():
             if attrgetter(name)(self.train) != attrgetter(name)(defaults):

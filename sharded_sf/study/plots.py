@@ -1,7 +1,7 @@
 """The report's plots. A grid over several settings gets a panel for each of its rows, to stay readable."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -86,7 +86,7 @@ def _grids(outcomes: Sequence[Outcome], baseline: Outcome) -> Figure:
     figure, all_axes = _figure(len(grids))
     for axes, (family, rows) in zip(all_axes, grids.items(), strict=True):
         for number, column in enumerate(zip(*rows, strict=True)):
-            means = [math.nan if each.mean is None else each.mean for each in column]
+            means = _with_gaps(each.mean for each in column)
             spreads = [each.spread or 0 for each in column]
             axes.errorbar(range(len(rows)), means, spreads, color=f"C{number}", marker="o", capsize=3)
         axes.set_xticks(range(len(rows)), [_literal("\n".join(row[0].variant.settings[:-1])) for row in rows])
@@ -104,9 +104,9 @@ def _search(panels: Panels) -> Figure:
     for axes, series in _titled(all_axes, panels):
         for _, outcome, color in series:
             rates = [run.lr for run in outcome.search]
-            axes.plot(rates, [run.val_loss or math.nan for run in outcome.search], ".-", color=color)
-            if outcome.finals:
-                axes.plot(outcome.lr, outcome.finals[0].val_loss, "*", color=color, markersize=11)
+            axes.plot(rates, _with_gaps(run.val_loss for run in outcome.search), ".-", color=color)
+            if outcome.lr is not None:
+                axes.plot(outcome.lr, outcome.losses[0], "*", color=color, markersize=11)
         axes.set(xscale="log", xlabel="learning rate", ylabel=f"{_LOSS}, first seed")
         axes.set_xticks(rates, [f"{rate:g}" for rate in rates])
         axes.minorticks_off()
@@ -136,6 +136,12 @@ def _updates(panels: Panels, statistics: Sequence[str]) -> Figure:
     for axes, series, name in cells:
         for _, outcome, color in series:
             _draw(axes, outcome.curve(name), color=color)
+    # A schedule that falls to zero would stretch a logarithmic axis over many empty decades.
+    outcomes = [each.outcome for series in panels.values() for each in series]
+    for axes, _, name in cells:
+        if axes.get_yscale() == "log":
+            least = min(filter(None, (each.late_mean(name) for each in outcomes)))
+            axes.set_ylim(bottom=max(axes.get_ylim()[0], least / 5))
     return figure
 
 
@@ -145,8 +151,7 @@ def _layers(panels: Panels, statistics: Sequence[str], layers: Sequence[str]) ->
     every = -(-len(layers) // 16)
     for axes, series, name in cells:
         for _, outcome, color in series:
-            means = [outcome.late_mean(f"{name}/{layer}") for layer in layers]
-            axes.plot([math.nan if mean is None else mean for mean in means], ".-", color=color)
+            axes.plot(_with_gaps(outcome.late_mean(f"{name}/{layer}") for layer in layers), ".-", color=color)
         axes.set_xticks(range(0, len(layers), every), names[::every], rotation=30, ha="right", fontsize="small")
     return figure
 
@@ -189,13 +194,19 @@ def _titled(
         keys: list[tuple[str, dict[str, Any]]] = [
             (name if outcome.finals else f"{name} (diverged)", {"color": color}) for name, outcome, color in series
         ]
-        _legend(axes, [*keys, (dashed, {"color": "gray", "linestyle": "--"})] if dashed else keys)
+        if dashed:
+            keys.append((dashed, {"color": "gray", "linestyle": "--"}))
+        _legend(axes, keys, above=len(panels) == 1)
         yield axes, series
 
 
-def _legend(axes: Axes, keys: Sequence[tuple[str, dict[str, Any]]]) -> None:
-    handles = [Line2D([], [], **style) for _, style in keys]
-    axes.legend(handles, [_literal(name) for name, _ in keys], fontsize="small", framealpha=0.6)
+def _legend(axes: Axes, keys: Sequence[tuple[str, dict[str, Any]]], *, above: bool = False) -> None:
+    """`above` puts it over the whole figure, where it hides nothing."""
+    handles, names = [Line2D([], [], **style) for _, style in keys], [_literal(name) for name, _ in keys]
+    if above:
+        axes.figure.legend(handles, names, fontsize="small", loc="outside upper center", ncols=3, frameon=False)
+    else:
+        axes.legend(handles, names, fontsize="small", framealpha=0.6)
 
 
 def _draw(axes: Axes, curve: Curve, **style: Any) -> None:
@@ -205,11 +216,15 @@ def _draw(axes: Axes, curve: Curve, **style: Any) -> None:
 
 
 def _smoothed(curve: Curve) -> Curve:
-    """The mean of each fortieth of the run."""
+    """The mean of each twentieth of the run."""
     if not curve:
         return curve
-    stretches = np.array_split(np.array(list(curve.items())), min(40, len(curve)))
+    stretches = np.array_split(np.array(list(curve.items())), min(20, len(curve)))
     return {round(each[:, 0].mean()): each[:, 1].mean() for each in stretches}
+
+
+def _with_gaps(values: Iterable[float | None]) -> list[float]:
+    return [math.nan if value is None else value for value in values]
 
 
 def _literal(text: str) -> str:

@@ -34,7 +34,7 @@ class _Chunk(NamedTuple):
 
 
 class _Sums(NamedTuple):
-    count: float
+    elements: float
     update_squared: float
     weight_squared: float
     previous_squared: float
@@ -122,9 +122,9 @@ def _chunks_of(shard: Shard) -> list[_Chunk]:
 def _statistics(sums: _Sums) -> dict[str, float]:
     """Those that are defined: a step that moved nothing has no direction, and only Sophia clips."""
     fractions = {
-        "update_rms": (math.sqrt(sums.update_squared), math.sqrt(sums.count)),
+        "update_rms": (math.sqrt(sums.update_squared), math.sqrt(sums.elements)),
         "update_to_weight": (math.sqrt(sums.update_squared), math.sqrt(sums.weight_squared)),
         "update_cosine": (sums.update_times_previous, math.sqrt(sums.update_squared * sums.previous_squared)),
-        "clipped_fraction": (sums.clipped, sums.count),
+        "clipped_fraction": (sums.clipped, sums.elements),
     }
     return {name: top / bottom for name, (top, bottom) in fractions.items() if bottom and math.isfinite(top / bottom)}

@@ -21,7 +21,8 @@ def tiny_study(folder, data=None, train=None, **options):
     file = Path(folder, "study.yaml")
     options = {"output_dir": str(Path(folder, "out")), "statistics_every": 2, "optimizers": [ADAMW]} | options
     file.write_text(yaml.safe_dump(options, sort_keys=False), encoding="utf-8")
-    train = TINY | {"micro_batch_size": 12, "save_every": 6} | ({"data.path": data} if data else {}) | (train or {})
+    quicker = {"micro_batch_size": 12, "save_every": 6, "max_skipped_steps": 2}
+    train = TINY | quicker | ({"data.path": data} if data else {}) | (train or {})
     return parse_study([str(file), *flags({f"train.{name}": value for name, value in train.items()})])
 
 

@@ -29,7 +29,7 @@ def folders_of(study):
 
 
 def test_a_search_with_divergence_and_its_report(tmp_path, shards):
-    # The second rate ends with a finite loss that is worse than at the start, and the third with none.
+    # The second rate ends with a finite loss that is worse than at the start, and the third never ends.
     study = tiny_study(
         tmp_path, shards, optimizers=[SCHEDULE_FREE, ADAMW], learning_rates=[1e-2, 9, 1e30], seeds=[4, 2]
     )
@@ -43,7 +43,7 @@ def test_a_search_with_divergence_and_its_report(tmp_path, shards):
         ("0.01", "2", False),
     ]
     assert "rose from" in runs[1]["divergence"]
-    assert "not finite" in runs[2]["divergence"]
+    assert "at step 3: the gradient has not been finite" in runs[2]["divergence"]
     firsts = [read_metrics(Path(study.output_dir, "runs", run["folder"]))[0] for run in runs]
     starts = {(run["seed"], first["initial_val_loss"], first["loss"]) for run, first in zip(runs, firsts, strict=True)}
     assert len(starts) == len({loss for *_, loss in starts}) == 2  # one set of weights and batches for each seed
@@ -51,12 +51,8 @@ def test_a_search_with_divergence_and_its_report(tmp_path, shards):
     ours, adamw = table(study, "summary")
     assert float(ours["val_loss_mean"]) == pytest.approx((float(runs[0]["val_loss"]) + float(runs[3]["val_loss"])) / 2)
     assert [int(row["state_bytes"]) / int(row["parameters"]) for row in (ours, adamw)] == [12, 8]
-    assert [
-        row["step"] for row in table(study, "curves", label="RefinedSFAdamW", seed="2") if row["val_loss_at_y"]
-    ] == [
-        "3",
-        "6",
-    ]
+    curve = table(study, "curves", label="RefinedSFAdamW", seed="2")
+    assert [row["step"] for row in curve if row["val_loss_at_y"]] == ["3", "6"]
     layers = ["all", "model.embed_tokens", "model.layers.0", "model.layers.1", "model.norm"]
     assert [row["layer"] for row in table(study, "updates", label="AdamW", seed="2", step="4")] == layers
     report = report_of(study)
@@ -66,7 +62,7 @@ def test_a_search_with_divergence_and_its_report(tmp_path, shards):
 
 
 def test_a_run_is_the_trainers_own_and_y_is_what_it_trains(tmp_path, shards, unreported):
-    """With β1 = 0 and no averaging y is x; with averaging they part."""
+    """With β1 = 0, y is z whatever C is, and with a huge C, x is z too."""
     grid = SCHEDULE_FREE | {"betas": [0, 0.99], "grid": {"decoupling_c": [1e9, 1]}}
     study = tiny_study(tmp_path, shards, optimizers=[grid])
     compare(study)

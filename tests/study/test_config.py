@@ -54,6 +54,8 @@ def test_an_entry_overrides_the_shared_options_and_its_grid_multiplies(tmp_path)
         ({"optimizers": [ADAMW | {"lr": 0.1}], "learning_rates": [0.2]}, "the same search"),
         ({"train": {"optimizer.lr": 0.1}, "learning_rates": [0.2]}, "not both"),
         ({"train": {"seed": 3}}, "set seeds"),
+        ({"title": None}, "title needs a value"),
+        ({"optimizers": [ADAMW | {"schedule": None}]}, "schedule needs a value"),
         ({"seeds": [1, 1]}, "seeds must be different"),
         ({"statistics_every": 4}, "divide train.save_every"),
         ({"baseline": "Adam"}, "none of the labels"),

@@ -11,7 +11,7 @@ import sharded_sf
 from sharded_sf.engines import engine_of
 from sharded_sf.study import statistics
 from sharded_sf.study.statistics import UpdateMeter, layer_of
-from tests.engines import SHAPES, Setup, slopes, start
+from tests.engines import SHAPES, Setup, slopes, start, two_groups
 
 LAYERS = {
     "root": ["root"],
@@ -30,9 +30,14 @@ OPTIMIZERS = {
 }
 
 
+def trained_groups(model):
+    """As the trainer makes them, without the frozen weight."""
+    return [group | {"params": [p for p in group["params"] if p.requires_grad]} for group in two_groups(model)]
+
+
 def started(setup, optimizer):
     kind, options, _ = OPTIMIZERS[optimizer]
-    run = start(setup, kind, **options)
+    run = start(setup, kind, groups=trained_groups, **options)
     if optimizer == "Sophia":
         with sharded_sf.estimating_hessian(run.optimizer):
             run.step(HESSIAN_BATCH)
