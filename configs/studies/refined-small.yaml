@@ -11,7 +11,7 @@ optimizers:
     betas: [0.95, 0.99]
     grid:
       beta1: [0.5, 0.9, 0.95, 0.98]
-      decoupling_c: [null, 16, 64, 256]  # null is the original method
+      decoupling_c: [null, 8, 32, 128, 512]  # null is the original method
 
 train:
   steps: 300

@@ -14,13 +14,13 @@ optimizers:
   - {name: RefinedSFAdamW, label: Refined Schedule-Free}
 
 train:
-  steps: 400
+  steps: 500
   context: 64
   batch_tokens: 1024
   validate_every: 50
-  save_every: 400
+  save_every: 500
   keep_last: 1
-  optimizer: {weight_decay: 0.1, warmup_steps: 40}
+  optimizer: {weight_decay: 0.1, warmup_steps: 50}
   model:
     config: {hidden_size: 64, intermediate_size: 192, num_hidden_layers: 2, num_attention_heads: 2}
   data:

@@ -11,11 +11,11 @@ optimizers:
       storage: [full, lean, compact]
 
 train:
-  steps: 900
+  steps: 1000
   context: 64
   batch_tokens: 1024
   validate_every: 100
-  save_every: 900
+  save_every: 1000
   keep_last: 1
   optimizer: {lr: 3.0e-3, weight_decay: 0.1, warmup_steps: 40}
   model:
