@@ -1,5 +1,6 @@
 """Refined Schedule-Free AdamW: its options, its two modes, and the check after a resume."""
 
+import traceback
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, ClassVar
@@ -35,6 +36,7 @@ class RefinedSFAdamW(KernelOptimizer):
     """
 
     COUNTERS: ClassVar[dict[str, Any]] = schedule_free.Counters()._asdict()
+    _knows_caller = False
 
     def __init__(
         self,
@@ -75,6 +77,9 @@ class RefinedSFAdamW(KernelOptimizer):
 
     def train(self) -> None:
         """Put y in the model."""
+        if self.engine is None and not self._knows_caller:
+            _refuse_bare_trainer()
+            self._knows_caller = True
         self._switch(training=True)
 
     def eval(self) -> None:
@@ -224,6 +229,15 @@ class RefinedSFAdamW(KernelOptimizer):
     def convert(self, slots: Tensors, storage: str, beta1: float) -> Tensors:
         """The saved slots of this optimizer's storage, from those of another."""
         return self.storage.encode(STORAGES[storage].decode(slots, beta1))
+
+
+def _refuse_bare_trainer() -> None:
+    """Hugging Face's Trainer calls `train()` before each batch, and `eval()` before no save."""
+    if any(frame.f_globals.get("__name__") == "transformers.trainer" for frame, _ in traceback.walk_stack(None)):
+        raise RuntimeError(
+            "by itself, Trainer would decay the rate and save y in place of x. "
+            "Give it callbacks=[sharded_sf.hf.ScheduleFreeCallback()]."
+        )
 
 
 @contextmanager
