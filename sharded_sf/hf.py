@@ -2,12 +2,13 @@
 
 import inspect
 import logging
+import traceback
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 from unittest.mock import patch
 
-from transformers import SchedulerType, Trainer, TrainerCallback, TrainingArguments
+from transformers import SchedulerType, Trainer, TrainerCallback
 
 from sharded_sf.engines import attach
 from sharded_sf.engines.wrapping import Method, save_model, save_run, wrap_method
@@ -88,7 +89,7 @@ class ScheduleFreeCallback(TrainerCallback):
 
 def _calling_trainer() -> Trainer:
     """Trainer passes its callbacks everything but itself."""
-    callers = (caller.frame.f_locals.get("self") for caller in inspect.stack(context=0))
+    callers = (frame.f_locals.get("self") for frame, _ in traceback.walk_stack(inspect.currentframe()))
     return next(caller for caller in callers if isinstance(caller, Trainer))
 
 
@@ -112,6 +113,7 @@ def _agreed_hyperparameters(trainer: Trainer) -> Iterator[None]:
             params.update({key: getattr(args, name) for key, name in _ARGUMENTS.items() if key not in params})
         elif trainer.optimizer_cls_and_kwargs:
             kind, options = trainer.optimizer_cls_and_kwargs
+            options = getattr(kind, "keywords", {}) | options  # of a functools.partial
             agreed = {key: options.get(key, getattr(args, name)) for key, name in _ARGUMENTS.items()}
             for key, value in agreed.items():
                 _check_agreement(args, key, [value])
@@ -122,7 +124,7 @@ def _agreed_hyperparameters(trainer: Trainer) -> Iterator[None]:
 
 def _check_agreement(args: Any, key: str, values: list[float]) -> None:
     name = _ARGUMENTS[key]
-    if getattr(args, name) not in (getattr(TrainingArguments, name), *values):
+    if getattr(args, name) not in (getattr(type(args), name), *values):
         raise ValueError(
             f"TrainingArguments has {name}={getattr(args, name)}, but the optimizer has "
             f"{key}={' and '.join(map(str, dict.fromkeys(values)))}. Give one of them, or make them equal."
@@ -170,7 +172,7 @@ def _mention_unused_arguments(args: Any, optimizer: RefinedSFAdamW) -> None:
     group = optimizer.param_groups[0]
     used = {"adam_beta1": group["betas"][0], "adam_beta2": group["betas"][1], "adam_epsilon": group["eps"]}
     for name, value in used.items():
-        if getattr(args, name) not in (getattr(TrainingArguments, name), value):
+        if getattr(args, name) not in (getattr(type(args), name), value):
             _log(args, f"{name}={getattr(args, name)} is for AdamW. RefinedSFAdamW has its own, which is {value}.")
 
 

@@ -6,27 +6,21 @@ from typing import Any, TypeGuard
 import torch
 from torch.distributed.tensor import DTensor
 
-from sharded_sf.engines import accelerate
+from sharded_sf.engines.accelerate import adopt_accelerator
 from sharded_sf.engines.fsdp1 import FSDP1, is_flattened
 from sharded_sf.engines.fsdp2 import FSDP2
 from sharded_sf.engines.names import bare_module
 from sharded_sf.engines.replicated import Replicated
 from sharded_sf.optim.base import KernelOptimizer, unwrap
 from sharded_sf.optim.engine import Engine
-from sharded_sf.optim.schedule_free import RefinedSFAdamW
 
 
-def attach(model: torch.nn.Module, optimizer: Any, *, accelerator: Any = None, fused_step: bool = True) -> Any:
+def attach(model: torch.nn.Module, optimizer: Any, *, fused_step: bool = True) -> Any:
     """Connect an optimizer to the engine that trains `model`, allocate its state, and return it bare.
 
-    Call it once, on every rank, with what the engine returned.
-
-    Args:
-        accelerator: an `Accelerator`. Its `save_state`, `save_model` and `get_state_dict` then give x as the
-            model in either mode, and its `load_state` keeps the mode.
-        fused_step: under DeepSpeed ZeRO, False keeps DeepSpeed's own code around the optimizer's step.
+    Call it once, on every rank, with what the engine returned. From then on, what DeepSpeed and Accelerate save
+    as the model is x. Under DeepSpeed ZeRO, `fused_step=False` keeps DeepSpeed's own code around the optimizer's step.
     """
-    accelerate.check_ranks_joined(optimizer)
     engine = engine_of(model, optimizer)
     bare = engine.optimizer
     if not _is_ours(bare):
@@ -36,10 +30,9 @@ def attach(model: torch.nn.Module, optimizer: Any, *, accelerator: Any = None, f
             '"zero_force_ds_cpu_optimizer": false, and leave out any other "optimizer" section.'
         )
     if bare.engine is None:
+        adopt_accelerator(bare)
         engine.adopt(fused_step)
         bare.bind(engine)
-    if accelerator is not None and isinstance(bare, RefinedSFAdamW):
-        accelerate.install(accelerator, bare)
     return bare
 
 

@@ -61,8 +61,8 @@ class FSDP1(Replicated):
     def adopt(self, fused_step: bool) -> None:
         if any(unit._use_orig_params for unit in self.units):
             self.optimizer.register_step_pre_hook(self._give_empty_gradients)
-            self.optimizer.register_state_dict_post_hook(_widen_state)
-            self.optimizer.register_load_state_dict_pre_hook(_narrow_state)
+        self.optimizer.register_state_dict_post_hook(_widen_state)
+        self.optimizer.register_load_state_dict_pre_hook(_narrow_state)
 
     def _shards_of(self, unit: Any) -> list[Shard]:
         flat, spans = unit._flat_param, []
@@ -108,14 +108,19 @@ def _replica_of(unit: Any) -> tuple[int, int]:
 
 
 def _widen_state(_: Any, state_dict: dict[str, Any]) -> None:
-    """`FSDP.optim_state_dict` gathers a view's state only if all of it has one type. This loses no bit."""
+    """FSDP gathers a view's state only if all its slots have one type, and broadcasts only tensors. No bit is lost."""
+
+    def widen(value: Any) -> torch.Tensor:
+        if not isinstance(value, torch.Tensor):
+            return torch.tensor(value, dtype=torch.float64)
+        return value.float() if value.itemsize == 2 else value
+
     for key, entry in state_dict["state"].items():
-        narrow = {slot: t for slot, t in entry.items() if isinstance(t, torch.Tensor) and t.itemsize == 2}
-        state_dict["state"][key] = entry | {slot: tensor.float() for slot, tensor in narrow.items()}
+        state_dict["state"][key] = {name: widen(value) for name, value in entry.items()}
 
 
 def _narrow_state(optimizer: torch.optim.Optimizer, state_dict: dict[str, Any]) -> dict[str, Any]:
-    """Undo `_widen_state`. For an empty view FSDP passes a copy of the live entry, not the saved one: drop it."""
+    """Give the slots their types back. For an empty view FSDP passes the live entry, not the saved one: drop it."""
     state = {}
     for saved, live in zip(state_dict["param_groups"], optimizer.param_groups, strict=False):
         dtypes = STORAGES[saved["storage"]].saved_slots(torch.float32) if "storage" in saved else {}

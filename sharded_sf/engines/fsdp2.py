@@ -1,6 +1,7 @@
 """FSDP2, HSDP and tensor parallelism: each weight is a DTensor, of which a rank holds a box."""
 
 import math
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -27,6 +28,9 @@ class FSDP2(Replicated):
         for module in self.module.modules():
             if isinstance(module, FSDPModule):
                 module.reshard()
+
+    def adopt(self, fused_step: bool) -> None:
+        self.optimizer.register_state_dict_post_hook(_move_y_beside_v)
 
     def names(self) -> Names:
         self.release()
@@ -60,3 +64,10 @@ class FSDP2(Replicated):
             leads = self.total(torch.nn.functional.one_hot(torch.tensor(leader), dist.get_world_size())) > 0
             self._mesh_copies[mesh] = int(leads[:leader].sum()), int(leads.sum())
         return self._mesh_copies[mesh]
+
+
+def _move_y_beside_v(_: Any, state_dict: dict[str, Any]) -> None:
+    """Lean storage shows y on the host, but torch loads a full state dict only into state that is on one device."""
+    for entry in state_dict["state"].values():
+        if "y" in entry:
+            entry["y"] = entry["y"].to(entry["v"].device)
