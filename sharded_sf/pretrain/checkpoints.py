@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import sharded_sf
+from sharded_sf.checkpoint.ranks import Ranks
 from sharded_sf.pretrain import changes, cluster
 from sharded_sf.pretrain.data.batches import Batch
 from sharded_sf.pretrain.errors import ConfigError, TrainingError
@@ -42,6 +43,8 @@ class Checkpoints:
         self._pending: Any = None
         self._may_prune = False
         self._saved_step = 0
+        # Making the writers' group needs the launcher, and its death is one of the reasons to save.
+        Ranks().for_background()
 
     def save(self, progress: Progress) -> None:
         """Copy the state to host memory, and write it in the background."""

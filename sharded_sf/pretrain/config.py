@@ -79,6 +79,8 @@ class SourceConfig:
     def __post_init__(self) -> None:
         require_values(self)
         _require_positive(self, "weight")
+        if "" in (self.path, self.validation_path):
+            raise ConfigError("a data path is empty")
         if self.validation_path and self.validation_split:
             raise ConfigError("give validation_path or validation_split, not both")
         if self.path is None and self.validation_path:

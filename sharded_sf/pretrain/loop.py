@@ -2,6 +2,7 @@
 
 import logging
 import math
+import sys
 from itertools import chain, islice, pairwise
 from typing import Any
 
@@ -45,6 +46,7 @@ def train(config: TrainConfig, observer: Observer | None = None) -> None:
     folder = OutputFolder(config)
     with deferring_signals(), accelerator_for(config) as accelerator, folder.claimed(), logging_to(folder.path):
         run = Run(config, accelerator)
+        log.info("Training %s", run)
         checkpoints = Checkpoints(run, folder)
         progress = checkpoints.resume()
         try:
@@ -124,5 +126,6 @@ def _divergence(config: TrainConfig, progress: Progress, metrics: dict[str, Any]
 def _show(sample: str) -> None:
     if cluster.rank() == 0:
         # A young model draws control characters too, which a terminal would obey.
-        printable = "".join(each if each.isprintable() or each in "\n\t" else "\ufffd" for each in sample)
-        print(f"A sample from the model:\n{printable}", flush=True)
+        printable = "".join(each if each.isprintable() or each in "\n\t" else "?" for each in sample)
+        encoding = sys.stdout.encoding or "utf-8"
+        print(f"A sample from the model:\n{printable.encode(encoding, 'replace').decode(encoding)}", flush=True)

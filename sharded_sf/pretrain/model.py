@@ -114,6 +114,11 @@ def _attention(description: Any) -> dict[str, str]:
     return {"attn_implementation": _MASKLESS_ATTENTION} if is_plain else {}
 
 
+def whole_shape(weight: torch.Tensor) -> tuple[int, ...]:
+    """ZeRO-3 leaves a parameter empty, and keeps its shape beside it."""
+    return tuple(getattr(weight, "ds_shape", weight.shape))
+
+
 def blocks_of(model: Any) -> list[nn.Module]:
     """The repeated layers: the units of sharding and of compilation."""
     kinds = set(model._no_split_modules or ())

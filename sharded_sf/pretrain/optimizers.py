@@ -11,6 +11,7 @@ import torch
 from sharded_sf.optim import RefinedSFAdamW
 from sharded_sf.pretrain.config import TrainConfig
 from sharded_sf.pretrain.errors import ConfigError
+from sharded_sf.pretrain.model import whole_shape
 
 SHORT_NAMES = {
     "RefinedSFAdamW": "sharded_sf.RefinedSFAdamW",
@@ -64,13 +65,13 @@ def _optimizer_class(name: str) -> Any:
 
 
 def _is_matrix(parameter: torch.Tensor) -> bool:
-    # ZeRO-3 leaves a parameter empty, and keeps its shape beside it.
-    return len(getattr(parameter, "ds_shape", parameter.shape)) >= 2
+    return len(whole_shape(parameter)) >= 2
 
 
 def hyperparameters(optimizer: torch.optim.Optimizer) -> list[dict[str, Any]]:
-    """Each group's values of what the constructor takes."""
-    names = {*inspect.signature(type(optimizer)).parameters, "weight_decay"} - {"params"}
+    """Each group's values of what the constructor takes, or passes on to its base classes."""
+    kinds = [kind for kind in type(optimizer).__mro__ if issubclass(kind, torch.optim.Optimizer)]
+    names = {name for kind in kinds for name in inspect.signature(kind).parameters} - {"params"}
     return [{name: group[name] for name in names & group.keys()} for group in optimizer.param_groups]
 
 

@@ -18,7 +18,7 @@ from sharded_sf.pretrain import cluster
 from sharded_sf.pretrain.config import TrainConfig
 from sharded_sf.pretrain.data.batches import Mixture
 from sharded_sf.pretrain.data.sources import load_tokenizer, open_sources
-from sharded_sf.pretrain.model import describe_model
+from sharded_sf.pretrain.model import describe_model, whole_shape
 from sharded_sf.pretrain.optimizers import learning_rate
 from sharded_sf.pretrain.parallel import place_model
 
@@ -48,6 +48,13 @@ class Run:
         self._cross_entropy = summed_cross_entropy
         if config.model.compile:
             self._cross_entropy = torch.compile(summed_cross_entropy, dynamic=False)
+
+    def __str__(self) -> str:
+        parameters = sum(math.prod(whole_shape(weight)) for weight in self.engine.module.parameters())
+        return (
+            f"{self.description.model_type} ({parameters:,} parameters) with {self.config.optimizer.name} on "
+            f"{', '.join(source.name for source in self.data.sources)}; ranks: {cluster.size()}"
+        )
 
     def step(self, step: int, tokens: np.ndarray, flags: list[bool]) -> tuple[dict[str, Any], list[bool]]:
         """Train on this rank's rows of a batch. Returns the metrics, and which flags any rank raised."""

@@ -1,5 +1,6 @@
 """Tokens a second, model FLOPs utilisation and peak memory."""
 
+import math
 import resource
 import sys
 import time
@@ -9,6 +10,7 @@ import torch
 
 from sharded_sf.pretrain import cluster
 from sharded_sf.pretrain.config import TrainConfig
+from sharded_sf.pretrain.model import whole_shape
 
 # Dense bf16. The first that is part of the device's name applies.
 _PEAK_TFLOPS = {
@@ -29,9 +31,7 @@ def flops_per_token(model: Any, context: int) -> int:
     text = model.config.get_text_config()
     looked_up = {id(module.weight) for module in model.modules() if isinstance(module, torch.nn.Embedding)}
     looked_up.discard(id(getattr(model.get_output_embeddings(), "weight", None)))
-    multiplied = sum(
-        getattr(weight, "ds_numel", weight.numel()) for weight in model.parameters() if id(weight) not in looked_up
-    )
+    multiplied = sum(math.prod(whole_shape(weight)) for weight in model.parameters() if id(weight) not in looked_up)
     attends = all(hasattr(text, name) for name in ("num_attention_heads", "num_hidden_layers", "hidden_size"))
     return 6 * multiplied + (12 * text.num_hidden_layers * text.hidden_size * context if attends else 0)
 

@@ -37,6 +37,7 @@ def test_flags_change_a_file_one_key_at_a_time(tmp_path):
         ("optimizer: {kwargs: {warmup_steps: 5}}", "optimizer.warmup_steps"),
         ("data: {text_column: body, sources: [{path: a}]}", "text_column"),
         ("data: {sources: [{path: a, weight: 0}]}", "weight"),
+        ("data: {path: ''}", "path is empty"),
         ("model: {pretrained: true}", "model.name"),
     ],
 )

@@ -131,6 +131,21 @@ def test_the_batch_script_passes_a_signal_on_and_requeues(start, shards, tmp_pat
     assert (tmp_path / "requests").read_text() == "requeue 7\n"
 
 
+def test_ranks_save_when_a_signal_kills_a_bare_launcher(start, shards, tmp_path):
+    launcher = start(
+        *("accelerate", "launch", "--config_file", "configs/accelerate/cpu-ddp.yaml"),
+        *("--main_process_port", free_port(), "-m", "sharded_sf.pretrain"),
+        *tiny_options(tmp_path, shards, steps=ENDLESS, save_every=ENDLESS),
+    )
+    wait_until((tmp_path / "metrics.jsonl").exists, launcher)
+    orphans = launcher.children()
+    launcher.send_signal(signal.SIGUSR1)
+    _, alive = psutil.wait_procs(orphans, PATIENCE)
+    for orphan in alive:
+        kill(orphan)
+    assert saved_step(tmp_path) == metrics_of(tmp_path)[-1]["step"]
+
+
 def test_a_mistake_gives_one_line_and_status_1():
     result = subprocess.run([sys.executable, "-m", "sharded_sf.pretrain", "--stepz=1"], capture_output=True, text=True)
     assert result.returncode == 1

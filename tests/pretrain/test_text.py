@@ -91,6 +91,7 @@ FORMS = {
     "xz": lambda folder: written(folder / "a.jsonl.xz", lzma.compress(JSONL)),
     "text": lambda folder: written(folder / "a.txt", "\n".join(TEXTS).encode()),
     "windows text": lambda folder: written(folder / "A.TXT", "\r\n\r\n".join(TEXTS).encode("utf-8-sig")),
+    "old mac text": lambda folder: written(folder / "a.txt", "\r".join(TEXTS).encode()),
     "csv": lambda folder: written(folder / "a.csv", "\r\n".join(["text", *TEXTS]).encode("utf-8-sig")),
 } | {
     form.__name__: form

@@ -97,7 +97,8 @@ class FileOfLines(File):
         with self._open() as file:
             if not compressed:
                 file.seek(byte)
-            for line in islice(file, row if compressed else 0, None):
+            lines = (line for chunk in file for line in chunk.splitlines(keepends=True))  # a lone CR ends one too
+            for line in islice(lines, row if compressed else 0, None):
                 row, byte = row + 1, byte + len(line)
                 try:
                     yield line.decode("utf-8-sig").rstrip("\r\n"), Place(row, byte)

@@ -25,7 +25,7 @@ def load_tokenizer(data: DataConfig) -> Tokenizer:
 
 
 def open_sources(config: TrainConfig, tokenizer: Tokenizer) -> list[Source]:
-    names = [source.name or source.path or "python" for source in config.data.mix]
+    names = [source.name or source.path or "Python's standard library" for source in config.data.mix]
     if len(set(names)) < len(names):
         raise ConfigError(f"each source needs a name of its own, but they are called {names}")
     order = Order(length=config.context + 1, seed=config.seed, repeat=config.data.repeat)
