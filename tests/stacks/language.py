@@ -2,11 +2,18 @@
 
 import contextlib
 import functools
+import os
+from unittest.mock import patch
 
 import torch
+from accelerate import DistributedType, PartialState
 from safetensors.torch import load_file
+from torch.distributed.fsdp import _optim_utils
+from torch.distributed.fsdp._flat_param import FlatParamHandle
 from transformers import LlamaConfig, LlamaForCausalLM
+from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
+from tests.engines import ready_deepspeed, reset_accelerate
 from tests.reference import ScheduleFree
 
 BATCH = 4  # sequences in a step, over all ranks and micro-batches
@@ -71,14 +78,19 @@ def saved_weights(folder):
 
 
 @contextlib.contextmanager
+def fsdp1_gathering_on_a_cpu():
+    """FSDP1 moves what it has gathered to the host, and then frees or reuses the buffer. On a CPU that made no copy."""
+    unflatten = _optim_utils._unflatten_orig_param_states
+    with (
+        patch.object(FlatParamHandle, "to_cpu", lambda handle: contextlib.nullcontext()),
+        patch.object(_optim_utils, "_unflatten_orig_param_states", lambda *args: unflatten(*args[:-1], False)),
+    ):
+        yield
+
+
+@contextlib.contextmanager
 def accelerate_state(route):
     """What `accelerate launch` sets up for "alone", "ddp", "zero..." or "fsdp...", on the CPU ranks of a pool."""
-    import os
-
-    from accelerate import DistributedType, PartialState
-
-    from tests.engines import ready_deepspeed, reset_accelerate
-
     reset_accelerate()
     if route.startswith("zero"):
         ready_deepspeed()
@@ -87,12 +99,10 @@ def accelerate_state(route):
     else:
         state = PartialState(cpu=True)
         if route.startswith("fsdp"):  # Accelerate selects FSDP only for GPUs, so it is told that these are some
-            state.distributed_type = DistributedType.MULTI_GPU
+            state.distributed_type, state.device = DistributedType.MULTI_GPU, torch.device("cpu")
     try:
-        yield
+        with fsdp1_gathering_on_a_cpu():
+            yield
     finally:
         reset_accelerate()
-        if route.startswith("zero"):
-            from transformers.integrations.deepspeed import unset_hf_deepspeed_config
-
-            unset_hf_deepspeed_config()
+        unset_hf_deepspeed_config()

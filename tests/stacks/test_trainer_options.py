@@ -1,8 +1,11 @@
 """Which rate, weight decay, schedule and warm-up Trainer ends up with."""
 
+import dataclasses
+import functools
+
 import pytest
 import torch
-from transformers import TrainerCallback
+from transformers import TrainerCallback, TrainingArguments
 
 import sharded_sf
 from tests.format.samples import assert_same_bits
@@ -82,6 +85,16 @@ def test_only_the_default_decay_is_dropped(tmp_path, caplog, given, allow_decay,
     assert ("now a constant rate" in caplog.text) == (rates == CONSTANT)
 
 
+def test_another_default_rate_yields_to_one_in_a_partial(tmp_path):
+    @dataclasses.dataclass
+    class FineTuningArguments(TrainingArguments):
+        learning_rate: float = 2e-5
+
+    args = arguments(tmp_path, FineTuningArguments, max_steps=4)
+    kind = functools.partial(sharded_sf.RefinedSFAdamW, lr=0.01)
+    assert_is_x(trained(trainer(args, optimizer_cls_and_kwargs=(kind, OPTIONS))), reference(CONSTANT)[4])
+
+
 def test_the_optimizers_own_warm_up(tmp_path):
     run = trainer(arguments(tmp_path, max_steps=4), {"lr": 0.01, "warmup_steps": 2})
     assert_is_x(trained(run), reference((0.005, 0.01, 0.01, 0.01))[4])
@@ -103,7 +116,9 @@ def test_adams_arguments_are_not_dropped_in_silence(tmp_path, caplog):
     assert "adam_beta2=0.95 is for AdamW" in caplog.text and "adam_beta1" not in caplog.text
 
 
-def test_no_optimizer_or_a_late_callback_is_refused(tmp_path):
+def test_the_optimizer_and_the_callback_need_each_other(tmp_path):
+    with pytest.raises(RuntimeError, match=r"Give it callbacks=\[sharded_sf.hf.ScheduleFreeCallback"):
+        trainer(arguments(tmp_path), {}, callbacks=[]).train()
     with pytest.raises(TypeError, match="would train with AdamW"):
         trainer(arguments(tmp_path)).train()
     run = trainer(arguments(tmp_path), {}, callbacks=[])

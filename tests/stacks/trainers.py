@@ -29,7 +29,7 @@ def shipped_config(name, **params):
     return config
 
 
-def arguments(folder, **options):
+def arguments(folder, kind=TrainingArguments, **options):
     ranks = dist.get_world_size() if dist.is_initialized() else 1
     defaults = {
         "per_device_train_batch_size": BATCH // ranks // options.get("gradient_accumulation_steps", 1),
@@ -43,7 +43,7 @@ def arguments(folder, **options):
         "disable_tqdm": True,
         "report_to": [],
     }
-    return TrainingArguments(folder, **defaults | options)
+    return kind(folder, **defaults | options)
 
 
 def trainer(args, options=None, *, model=None, callbacks=None, **others):
