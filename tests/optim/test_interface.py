@@ -4,6 +4,7 @@ import copy
 import pickle
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -209,3 +210,10 @@ optimizer.eval()
 assert not {"deepspeed", "transformers", "datasets"} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_the_stub_has_every_public_name():
+    stub = Path(sharded_sf.__file__).with_suffix(".pyi").read_text()
+    for name in sharded_sf.__all__:
+        assert getattr(sharded_sf, name).__name__ == name
+        assert f" {name} as {name}" in stub

@@ -1,0 +1,23 @@
+# What type checkers and editors see of the names that load on first use.
+from sharded_sf import hf as hf
+from sharded_sf.batch_norm import averaged_batch_norm as averaged_batch_norm
+from sharded_sf.checkpoint.importers import import_checkpoint as import_checkpoint
+from sharded_sf.checkpoint.load import load_checkpoint as load_checkpoint
+from sharded_sf.checkpoint.load import load_rank_state as load_rank_state
+from sharded_sf.checkpoint.load import load_weights as load_weights
+from sharded_sf.checkpoint.save import save_checkpoint as save_checkpoint
+from sharded_sf.engines import attach as attach
+from sharded_sf.engines.deepspeed.register import register_with_deepspeed as register_with_deepspeed
+from sharded_sf.format.convert import consolidate_checkpoint as consolidate_checkpoint
+from sharded_sf.format.convert import export_model as export_model
+from sharded_sf.format.convert import shard_checkpoint as shard_checkpoint
+from sharded_sf.format.describe import inspect_checkpoint as inspect_checkpoint
+from sharded_sf.format.errors import CheckpointError as CheckpointError
+from sharded_sf.format.manifest import read_manifest as read_manifest
+from sharded_sf.format.verify import verify_checkpoint as verify_checkpoint
+from sharded_sf.optim import RefinedSFAdamW as RefinedSFAdamW
+from sharded_sf.optim import Sophia as Sophia
+from sharded_sf.optim import SophiaGPlus as SophiaGPlus
+from sharded_sf.optim import StableAdamW as StableAdamW
+from sharded_sf.optim import averaged as averaged
+from sharded_sf.optim import estimating_hessian as estimating_hessian
