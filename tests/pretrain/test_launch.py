@@ -60,10 +60,17 @@ def saved_step(output_dir):
     return max((int(path.parent.name[5:]) for path in output_dir.glob("checkpoints/*/manifest.json")), default=0)
 
 
-def wait_until(condition, process):
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE  # in a container, nothing may reap an orphan
+    except psutil.NoSuchProcess:
+        return True
+
+
+def wait_until(condition, process=None):
     deadline = time.monotonic() + PATIENCE
     while not condition():
-        assert process.poll() is None, "the launch has ended"
+        assert process is None or process.poll() is None, "the launch has ended"
         assert time.monotonic() < deadline
         time.sleep(0.02)
 
@@ -140,9 +147,11 @@ def test_ranks_save_when_a_signal_kills_a_bare_launcher(start, shards, tmp_path)
     wait_until((tmp_path / "metrics.jsonl").exists, launcher)
     orphans = launcher.children()
     launcher.send_signal(signal.SIGUSR1)
-    _, alive = psutil.wait_procs(orphans, PATIENCE)
-    for orphan in alive:
-        kill(orphan)
+    try:
+        wait_until(lambda: all(map(has_ended, orphans)))
+    finally:
+        for orphan in orphans:
+            kill(orphan)
     assert saved_step(tmp_path) == metrics_of(tmp_path)[-1]["step"]
 
 
