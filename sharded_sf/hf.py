@@ -113,7 +113,6 @@ def _agreed_hyperparameters(trainer: Trainer) -> Iterator[None]:
             params.update({key: getattr(args, name) for key, name in _ARGUMENTS.items() if key not in params})
         elif trainer.optimizer_cls_and_kwargs:
             kind, options = trainer.optimizer_cls_and_kwargs
-            options = getattr(kind, "keywords", {}) | options  # of a functools.partial
             agreed = {key: options.get(key, getattr(args, name)) for key, name in _ARGUMENTS.items()}
             for key, value in agreed.items():
                 _check_agreement(args, key, [value])

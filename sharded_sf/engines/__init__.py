@@ -7,12 +7,13 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from sharded_sf.engines.accelerate import adopt_accelerator
-from sharded_sf.engines.fsdp1 import FSDP1, is_flattened
+from sharded_sf.engines.fsdp1 import FSDP1
 from sharded_sf.engines.fsdp2 import FSDP2
 from sharded_sf.engines.names import bare_module
 from sharded_sf.engines.replicated import Replicated
 from sharded_sf.optim.base import KernelOptimizer, unwrap
 from sharded_sf.optim.engine import Engine
+from sharded_sf.optim.flattened import is_flattened
 
 
 def attach(model: torch.nn.Module, optimizer: Any, *, fused_step: bool = True) -> Any:

@@ -16,12 +16,8 @@ from torch.distributed.utils import _free_storage
 from sharded_sf.engines.names import Names, bare_module, named_modules
 from sharded_sf.engines.replicated import Replicated
 from sharded_sf.optim.engine import Shard, Span
-from sharded_sf.optim.storage import STORAGES
+from sharded_sf.optim.flattened import is_flattened
 from sharded_sf.pieces import Piece
-
-
-def is_flattened(param: torch.Tensor) -> bool:
-    return hasattr(param, "_fsdp_flattened")
 
 
 class FSDP1(Replicated):
@@ -61,8 +57,6 @@ class FSDP1(Replicated):
     def adopt(self, fused_step: bool) -> None:
         if any(unit._use_orig_params for unit in self.units):
             self.optimizer.register_step_pre_hook(self._give_empty_gradients)
-        self.optimizer.register_state_dict_post_hook(_widen_state)
-        self.optimizer.register_load_state_dict_pre_hook(_narrow_state)
 
     def _shards_of(self, unit: Any) -> list[Shard]:
         flat, spans = unit._flat_param, []
@@ -105,27 +99,3 @@ def _replica_of(unit: Any) -> tuple[int, int]:
     if unit.world_size != dist.get_world_size():
         raise NotImplementedError("sharded_sf supports FSDP1 over all the ranks, not over a group of some of them")
     return 0, 1
-
-
-def _widen_state(_: Any, state_dict: dict[str, Any]) -> None:
-    """FSDP gathers a view's state only if all its slots have one type, and broadcasts only tensors. No bit is lost."""
-
-    def widen(value: Any) -> torch.Tensor:
-        if not isinstance(value, torch.Tensor):
-            return torch.tensor(value, dtype=torch.float64)
-        return value.float() if value.itemsize == 2 else value
-
-    for key, entry in state_dict["state"].items():
-        state_dict["state"][key] = {name: widen(value) for name, value in entry.items()}
-
-
-def _narrow_state(optimizer: torch.optim.Optimizer, state_dict: dict[str, Any]) -> dict[str, Any]:
-    """Give the slots their types back. For an empty view FSDP passes the live entry, not the saved one: drop it."""
-    state = {}
-    for saved, live in zip(state_dict["param_groups"], optimizer.param_groups, strict=False):
-        dtypes = STORAGES[saved["storage"]].saved_slots(torch.float32) if "storage" in saved else {}
-        narrow = {slot: dtype for slot, dtype in {**dtypes, "correction": torch.int16}.items() if dtype.itemsize == 2}
-        for key, param in zip(saved["params"], live["params"], strict=False):
-            if (entry := state_dict["state"].get(key)) and param.numel():
-                state[key] = entry | {slot: entry[slot].to(narrow[slot]) for slot in narrow.keys() & entry.keys()}
-    return state_dict | {"state": state}

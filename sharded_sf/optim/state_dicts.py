@@ -10,6 +10,7 @@ import torch
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from sharded_sf.optim.entries import local, new_slot
+from sharded_sf.optim.flattened import is_flattened, narrow, widen
 from sharded_sf.optim.hyperparameters import check_hyperparameters
 from sharded_sf.optim.work import describe
 
@@ -24,6 +25,7 @@ def export_entries(optimizer: Any, state_dict: dict[str, Any]) -> None:
     entries = optimizer._entries()
     with torch.inference_mode(False), torch.no_grad():
         shown = dict(zip((id(entry.state) for entry in entries), optimizer._export(entries), strict=True))
+        shown |= {id(state): widen(shown[id(state)]) for param, state in entries if is_flattened(param)}
     state = state_dict["state"] = {key: shown[id(entry)] for key, entry in state_dict["state"].items() if entry}
     for group in state_dict["param_groups"]:
         group[_STEPPED] = [i for i, key in enumerate(group["params"]) if key in state and state[key]["step"]]
@@ -66,10 +68,14 @@ def _read_group(
     check_hyperparameters(saved)
     stepped = set(saved.pop(_STEPPED, ()))
     for index, (key, param) in enumerate(zip(saved["params"], live["params"], strict=True)):
+        if is_flattened(param) and not param.numel():
+            continue  # for a weight of which this rank holds nothing, FSDP1 passes the live entry, not the saved one
         try:
             if state.get(key):
                 with torch.inference_mode(False), torch.no_grad():
-                    entry = optimizer._import(param, state[key], saved)
+                    entry = optimizer._import(
+                        param, narrow(state[key], saved) if is_flattened(param) else state[key], saved
+                    )
                 yield param, entry
             elif index in stepped and not param.requires_grad:
                 raise ValueError(

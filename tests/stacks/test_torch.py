@@ -74,7 +74,7 @@ def second_leg(folder, engine, storage):
         ("fsdp2", "full", 3, "fsdp2"),
         ("fsdp2", "compact", 2, "fsdp2"),
         ("fsdp2-tp", "lean", 4, "fsdp2"),
-        ("fsdp1", "lean", 3, "fsdp1"),
+        ("fsdp1", "compact", 3, "fsdp1"),
         ("fsdp1-flat", "full", 2, "fsdp1-flat"),
     ],
 )

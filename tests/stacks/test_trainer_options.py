@@ -1,7 +1,6 @@
 """Which rate, weight decay, schedule and warm-up Trainer ends up with."""
 
 import dataclasses
-import functools
 
 import pytest
 import torch
@@ -85,14 +84,13 @@ def test_only_the_default_decay_is_dropped(tmp_path, caplog, given, allow_decay,
     assert ("now a constant rate" in caplog.text) == (rates == CONSTANT)
 
 
-def test_another_default_rate_yields_to_one_in_a_partial(tmp_path):
+def test_the_default_rate_of_a_subclass_yields_too(tmp_path):
     @dataclasses.dataclass
     class FineTuningArguments(TrainingArguments):
         learning_rate: float = 2e-5
 
     args = arguments(tmp_path, FineTuningArguments, max_steps=4)
-    kind = functools.partial(sharded_sf.RefinedSFAdamW, lr=0.01)
-    assert_is_x(trained(trainer(args, optimizer_cls_and_kwargs=(kind, OPTIONS))), reference(CONSTANT)[4])
+    assert_is_x(trained(trainer(args, {"lr": 0.01})), reference(CONSTANT)[4])
 
 
 def test_the_optimizers_own_warm_up(tmp_path):
