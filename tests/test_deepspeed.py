@@ -206,11 +206,13 @@ def swapped_optimizer_is_refused():
     accelerator, module = fresh_accelerator(deepspeed_plugin=DeepSpeedPlugin(hf_ds_config=config)), Probe()
     optimizer = sharded_sf.RefinedSFAdamW(module.parameters())
     # Stands in for DeepSpeedCPUAdam, which takes half a minute to compile.
-    with patch(
-        "accelerate.accelerator.map_pytorch_optim_to_deepspeed", lambda _: torch.optim.AdamW(module.parameters())
+    with (
+        patch(
+            "accelerate.accelerator.map_pytorch_optim_to_deepspeed", lambda _: torch.optim.AdamW(module.parameters())
+        ),
+        patch("deepspeed.DeepSpeedEngine.zero_force_ds_cpu_optimizer", lambda _: False),
     ):
-        with patch("deepspeed.DeepSpeedEngine.zero_force_ds_cpu_optimizer", lambda _: False):
-            model, prepared = accelerator.prepare(module, optimizer)
+        model, prepared = accelerator.prepare(module, optimizer)
     for given in prepared, optimizer:
         with pytest.raises(TypeError, match="zero_force_ds_cpu_optimizer"):
             sharded_sf.attach(model, given)
@@ -261,7 +263,18 @@ def test_what_is_not_supported_is_refused_by_name():
 
     pool = Ranks(2)  # of its own: MoE and pipelines leave process groups behind
     try:
-        for feature in "universal elastic tensor sequence quantized NVMe partial SuperOffload MoE pipeline".split():
+        for feature in [
+            "universal",
+            "elastic",
+            "tensor",
+            "sequence",
+            "quantized",
+            "NVMe",
+            "partial",
+            "SuperOffload",
+            "MoE",
+            "pipeline",
+        ]:
             pool.run(refuses, feature)
     finally:
         pool.stop()
@@ -286,3 +299,17 @@ def test_every_deepspeed_name_that_we_touch_is_checked_and_exists(ranks):
         ranks(2).run(has_every_name, setup)
     extras = tomllib.loads((root / "pyproject.toml").read_text())["project"]["optional-dependencies"]
     assert support.SUPPORTED in extras["deepspeed"]
+
+
+def config_attaches_itself():
+    sharded_sf.register_with_deepspeed()
+    config, module = deepspeed_config(Setup("zero2")) | {"optimizer": {"type": "RefinedSFAdamW"}}, Probe()
+    engine, *_ = ready_deepspeed().initialize(model=module, model_parameters=module.parameters(), config=config)
+    assert engine.basic_optimizer.engine is not None
+    assert "step" in vars(engine.optimizer)
+    sharded_sf.attach(engine, engine.optimizer, fused_step=False)
+    assert "step" not in vars(engine.optimizer)
+
+
+def test_an_optimizer_from_a_config_cannot_miss_attach(ranks):
+    ranks(2).run(config_attaches_itself)

@@ -30,10 +30,11 @@ def attach(model: torch.nn.Module, optimizer: Any, *, fused_step: bool = True) -
             "gave one, the engine has replaced it: with DeepSpeed's CPU offload, set "
             '"zero_force_ds_cpu_optimizer": false, and leave out any other "optimizer" section.'
         )
+    adopt_accelerator(bare)
     if bare.engine is None:
-        adopt_accelerator(bare)
-        engine.adopt(fused_step)
+        engine.adopt()
         bare.bind(engine)
+    engine.fuse_step(fused_step)
     return bare
 
 

@@ -25,7 +25,7 @@ def adopt_accelerator(optimizer: torch.optim.Optimizer) -> None:
             "would train separate models. On CPUs it never selects FSDP; for DDP set ACCELERATE_USE_CPU=true "
             "(Trainer: use_cpu=True), and for DeepSpeed pass InitProcessGroupKwargs(backend='gloo')."
         )
-    if not _optimizers_of(accelerator):  # with another attached, it is wrapped already
+    if "save_state" not in vars(accelerator):  # or it is wrapped already
         wrap_method(accelerator, "save_state", _save_state, accelerator)
         wrap_method(accelerator, "load_state", _load_state, accelerator)
         wrap_method(accelerator, "get_state_dict", _get_state_dict, accelerator)  # which `save_model` calls

@@ -54,7 +54,7 @@ class FSDP1(Replicated):
     def shard(self, tensor: torch.Tensor, name: str) -> Shard:
         return self._shards.get(tensor) or super().shard(tensor, name)
 
-    def adopt(self, fused_step: bool) -> None:
+    def adopt(self) -> None:
         if any(unit._use_orig_params for unit in self.units):
             self.optimizer.register_step_pre_hook(self._give_empty_gradients)
 

@@ -29,7 +29,7 @@ class FSDP2(Replicated):
             if isinstance(module, FSDPModule):
                 module.reshard()
 
-    def adopt(self, fused_step: bool) -> None:
+    def adopt(self) -> None:
         self.optimizer.register_state_dict_post_hook(_move_y_beside_v)
 
     def names(self) -> Names:

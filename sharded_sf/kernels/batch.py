@@ -20,7 +20,8 @@ from sharded_sf.kernels.trace import Program
 Columns = Mapping[str, Sequence[torch.Tensor]]
 Scalars = Mapping[str, float]
 
-CHUNK = 1 << 18  # elements at a time, for a job that a table cannot describe
+# Elements at a time, for a job that a table cannot describe: what fits a cache, or what keeps a GPU's bus busy.
+CHUNK, GPU_CHUNK = 1 << 18, 1 << 22
 
 
 @cache
@@ -114,10 +115,13 @@ class Batch:
         """Bring a chunk at a time into flat tensors on one device."""
         device = next(iter(operands.values())).device
         totals = []
-        for done in range(0, run.numel, CHUNK):
-            start, numel = run.offset + done, min(CHUNK, run.numel - done)
+        most = GPU_CHUNK if device.type == "cuda" and backend(device) else CHUNK
+        for done in range(0, run.numel, most):
+            start, numel = run.offset + done, min(most, run.numel - done)
             chunk = {
                 name: read_range(tensor.detach(), start, start + numel).to(device).contiguous()
+                if name in program.read or tensor.device == device
+                else torch.empty(numel, dtype=tensor.dtype, device=device)
                 for name, tensor in operands.items()
             }
             if backend(device) and _same_dense_layout(list(chunk.values())):

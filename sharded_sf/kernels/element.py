@@ -31,6 +31,8 @@ class Element:
         self.store_bits(name, self._narrow(name, value))
 
     def store_bits(self, name: str, bits: Value) -> None:
+        if bits.dtype != self._in_memory(name):
+            raise TypeError(f"a kernel stores {bits.dtype} in {name}, which is {self.dtypes[name]}")
         bits.emit("store", self._in_memory(name), bits, detail=self._column(name))
 
     def rounded(self, name: str, value: Value) -> Value:

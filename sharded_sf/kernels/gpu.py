@@ -39,6 +39,8 @@ _SYMBOLS |= {"and": "&", "or": "|", "xor": "^", "shl": "<<", "shr": ">>"}
 
 
 def launch(table: Table, words: np.ndarray, factors: torch.Tensor, partial: torch.Tensor) -> None:
+    if table.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        raise RuntimeError("step() cannot be captured in a CUDA graph, because its counters are on the host")
     kernel = build(table.program.name, table.program)
     # Triton's interpreter, which checks this backend where there is no GPU, works on CPU tensors.
     with torch.cuda.device(table.device) if table.device.type == "cuda" else nullcontext():

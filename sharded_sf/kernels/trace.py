@@ -44,6 +44,10 @@ class Program:
         return f"program_{hashlib.sha256(repr(self).encode()).hexdigest()[:24]}"
 
     @cached_property
+    def read(self) -> set[str]:
+        return {self.operands[node.detail][0] for node in self.nodes if node.op == "load"}
+
+    @cached_property
     def written(self) -> set[str]:
         return {self.operands[node.detail][0] for node in self.nodes if node.op == "store"}
 

@@ -72,8 +72,11 @@ class Engine(ABC):
     def load_counters(self, counters: dict[str, Any]) -> None:
         """Take what applies from the `counters()` of any engine."""
 
-    def adopt(self, fused_step: bool) -> None:
+    def adopt(self) -> None:
         """Called once, by `attach`, to set the engine up for one of our optimizers."""
+
+    def fuse_step(self, wanted: bool) -> None:
+        """Where that is possible, do the engine's work around a step in the optimizer's kernel, or stop doing so."""
 
     @contextmanager
     def off_the_record(self) -> Iterator[None]:
@@ -85,11 +88,17 @@ class Engine(ABC):
         """Inside, shards may be written. Afterwards no stale copy of a weight is left."""
         with torch.inference_mode(False), torch.no_grad():
             self.release()
+            self._wait_for_device()  # for queued copies out of offloaded shards
             try:
                 yield
             finally:
                 self.publish()
+                self._wait_for_device()  # engines gather on streams of their own, which would not wait
                 torch.clear_autocast_cache()
+
+    def _wait_for_device(self) -> None:
+        if self.sharded and torch.accelerator.is_available():
+            torch.accelerator.synchronize()
 
     def total(self, values: torch.Tensor) -> torch.Tensor:
         """The sum over the ranks if they hold different pieces, and otherwise `values`."""

@@ -38,9 +38,16 @@ class Entry(NamedTuple):
     param: torch.Tensor
     state: dict[str, Any]
 
+    def live_state(self) -> dict[str, Any]:
+        """The state, once rid of correction bits that a cast of the model has made meaningless."""
+        if self.param.dtype != torch.bfloat16:
+            self.state.pop("correction", None)
+        return self.state
+
     def tensors(self, *slots: str) -> Tensors:
         """The weight, and those of `slots` that this entry has."""
-        found = {slot: local(self.state[slot]) for slot in slots if slot in self.state}
+        state = self.live_state()
+        found = {slot: local(state[slot]) for slot in slots if slot in state}
         return {"weight": local(self.param), **found}
 
 

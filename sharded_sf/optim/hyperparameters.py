@@ -8,12 +8,13 @@ Limit = tuple[Callable[[Any], bool], str]
 
 _NOT_NEGATIVE: Limit = (lambda value: 0 <= value < math.inf, "a finite number, 0 or more")
 _POSITIVE: Limit = (lambda value: 0 < value < math.inf, "a finite number above 0")
+_EXPONENT: Limit = (lambda value: 0 <= value <= 10, "a number from 0 to 10")
 _DECAY: Limit = (lambda value: 0 <= value < 1, "a number from 0 up to, but not including, 1")
 
 _LIMITS: dict[str, Limit] = {
     "lr": _NOT_NEGATIVE,
     "betas": (lambda betas: len(betas) == 2 and all(map(_DECAY[0], betas)), f"two numbers, each {_DECAY[1]}"),
-    "eps": _POSITIVE,
+    "eps": (lambda eps: 1e-30 <= eps < math.inf, "a finite number, 1e-30 or more"),
     "weight_decay": _NOT_NEGATIVE,
     "warmup_steps": (lambda steps: steps >= 0 and steps % 1 == 0, "a whole number of steps, 0 or more"),
     "decoupling_c": (
@@ -21,8 +22,8 @@ _LIMITS: dict[str, Limit] = {
         f"{_POSITIVE[1]}, or None for the original Schedule-Free AdamW",
     ),
     "storage": (lambda name: name in ("full", "lean", "compact"), "'full', 'lean' or 'compact'"),
-    "r": _NOT_NEGATIVE,
-    "weight_lr_power": _NOT_NEGATIVE,
+    "r": _EXPONENT,
+    "weight_lr_power": _EXPONENT,
     "inner_momentum": _DECAY,
     "rho": _POSITIVE,
     "slow_beta": _DECAY,

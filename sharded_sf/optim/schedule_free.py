@@ -1,6 +1,7 @@
 """Refined Schedule-Free AdamW: its options, its two modes, and the check after a resume."""
 
 import traceback
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, ClassVar
@@ -149,7 +150,8 @@ class RefinedSFAdamW(KernelOptimizer):
         if self._resumed:
             # Not a switch: the backward pass is over, and the step will publish the weights.
             with torch.no_grad():
-                self._check_resume()
+                if self._check_resume():
+                    warnings.warn("this gradient was taken at x: call train() after a load", stacklevel=2)
 
     def _update(self, work: Work) -> None:
         if any(cohort["step"] == 0 for cohort in work.cohorts):
@@ -187,17 +189,21 @@ class RefinedSFAdamW(KernelOptimizer):
     def _anywhere(self, flag: bool) -> bool:
         return bool(self.engine.total(torch.tensor(float(flag)))) if self.engine else flag
 
-    def _check_resume(self) -> None:
-        """A resume is no edit: the weights must be the loaded x or y, and become the one for this mode."""
+    def _check_resume(self) -> bool:
+        """A resume is no edit: the weights must be the loaded x or y, and become the one for this mode.
+
+        Returns whether any was the other one.
+        """
         entries = self._started()
-        strangers = self.storage.unlike(self.storage.unlike(entries, self.training), not self.training)
-        if self._anywhere(bool(strangers)):
+        others = self.storage.unlike(entries, self.training)
+        if self._anywhere(bool(self.storage.unlike(others, not self.training))):
             raise RuntimeError(
                 "the model's weights are neither the x nor the y of the optimizer state that was loaded, so "
                 "the two come from different saves. Load the model that was saved with this optimizer state."
             )
         self.storage.redraw(entries, self.training)
         self._resumed = False
+        return bool(others)
 
     def _export(self, entries: list[Entry]) -> list[dict[str, Any]]:
         self.storage.start([entry for entry in entries if not entry.state["step"]])

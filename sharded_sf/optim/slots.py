@@ -125,7 +125,8 @@ class Slots:
                 write_range(local(shard.tensor).detach(), start, tensor)
 
     def _state(self, shard: Shard) -> dict[str, Any]:
-        return self.optimizer.state.get(shard.tensor) or {}
+        state = self.optimizer.state.get(shard.tensor) or {}
+        return Entry(shard.tensor, state).live_state() if isinstance(self.optimizer, KernelOptimizer) else state
 
     def _with_correction(self, function: Function, shard: Shard, start: int, exact: torch.Tensor) -> None:
         whole = Entry(shard.tensor, self._state(shard)).tensors("correction")

@@ -33,8 +33,8 @@ def coefficients(group: Mapping[str, Any], step: int) -> Coefficients:
 
 
 def surprise(g: Real, v: Real, k: Coefficients) -> Real:
-    """The term whose mean over a tensor is RMS²."""
-    return g * g / (moving_average(v, g * g, k.v_rate) * k.v_debias).clamp(min=k.eps * k.eps)
+    """The term whose mean over a tensor is RMS². ε² alone can underflow."""
+    return g * g / (moving_average(v, g * g, k.v_rate) * k.v_debias).clamp(min=k.eps * k.eps + 1e-37)
 
 
 def update(g: Real, p: Real, m: Real, v: Real, mean_surprise: Real, k: Coefficients) -> tuple[Real, Real, Real]:

@@ -172,15 +172,18 @@ def test_weights_from_another_save_are_refused(storage, use):
 
 @pytest.mark.parametrize("source", STORAGES)
 @pytest.mark.parametrize("target", STORAGES)
-def test_state_loads_into_another_storage(source, target):
-    saved, first = make(source)
+@pytest.mark.parametrize("mode", ["train", "eval"])
+def test_state_loads_into_another_storage(source, target, mode):
+    saved, first = make(source, lr=0.1, decoupling_c=None) if mode == "eval" else make(source)
     train(first, 10)
+    getattr(first, mode)()
     params, second = make(target)
     set_weights(params, saved)
     second.load_state_dict(through_a_file(first.state_dict()))
     assert second.param_groups[0]["storage"] == target
     for optimizer in first, second:
-        train(optimizer, range(10, 13))
+        optimizer.train()
+        train(optimizer, range(10, 13) if mode == "train" else [])
     torch.testing.assert_close(x_of(second), x_of(first), rtol=0, atol=2e-4 if "compact" in (source, target) else 1e-6)
 
 
@@ -228,3 +231,26 @@ def test_state_dropped_for_a_frozen_parameter_is_noticed():
     del saved["state"][0]
     with pytest.raises(ValueError, match="freeze afterwards"):
         optimizer.load_state_dict(saved)
+
+
+def test_a_gradient_taken_at_a_loaded_x_is_pointed_out():
+    params, optimizer = make(decoupling_c=None)
+    train(optimizer, 5)
+    x = x_of(optimizer)
+    optimizer.load_state_dict(optimizer.state_dict())
+    set_weights(params, x)
+    with pytest.warns(UserWarning, match=r"call train\(\)"):
+        train(optimizer, 1)
+
+
+@pytest.mark.parametrize("storage", ["lean", "compact"])
+def test_a_model_cast_from_bf16_in_mid_run(storage, tmp_path):
+    params, optimizer = make(storage, torch.bfloat16)
+    train(optimizer, 3)
+    model = torch.nn.ParameterList(params).float()
+    train(optimizer, 3)
+    before = [param.detach().clone() for param in params]
+    x_of(optimizer)
+    sharded_sf.save_checkpoint(tmp_path, model, optimizer)
+    sharded_sf.load_checkpoint(tmp_path, model, optimizer)
+    assert_identical(params, before)

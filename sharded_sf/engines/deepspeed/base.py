@@ -22,7 +22,7 @@ class DeepSpeed(Replicated):
         self.zero = engine.optimizer  # DeepSpeed's wrapper around the optimizer, if it has one
         self.owns_groups = self.zero is not optimizer
 
-    def adopt(self, fused_step: bool) -> None:
+    def adopt(self) -> None:
         stepped = {shard.tensor for shard in self.shards()}
         for param in [param for param in self.optimizer.state if param not in stepped]:
             if self.optimizer.state[param].get("step"):

@@ -20,12 +20,15 @@ from sharded_sf.kernels import Element, Launcher
 VERSIONS = ("0.20.2", "0.20.3", "0.20.4")
 
 
-def install(zero: Any, step: Callable[..., None]) -> None:
+def install(zero: Any, step: Callable[..., None] | None) -> None:
+    """With None, go back to DeepSpeed's own."""
     import deepspeed
 
+    vars(zero).pop("step", None)
     offloads = any(getattr(zero, name, False) for name in ("cpu_offload", "offload_optimizer", "offload_param"))
     if (
-        deepspeed.__version__ in VERSIONS
+        step is not None
+        and deepspeed.__version__ in VERSIONS
         and not offloads
         and zero.master_weights_and_grads_dtype == torch.float32
         and zero.torch_autocast_gradscaler is None

@@ -28,7 +28,7 @@ class HalfStage0(DeepSpeed):
         for _, param, master in self._pairs():
             param.data.copy_(master)
 
-    def adopt(self, fused_step: bool) -> None:
+    def adopt(self) -> None:
         # While it starts, DeepSpeed takes a step with zero gradients at the real rate. Take it back.
         states = list(self.optimizer.state.values())
         moments = [state[slot] for state in states for slot in state.keys() & {"m", "v"}]
@@ -36,7 +36,7 @@ class HalfStage0(DeepSpeed):
         if only_that and not any(moment.any() for moment in moments):
             self.optimizer.state.clear()
             self.zero.refresh_fp32_params()
-        super().adopt(fused_step)
+        super().adopt()
         if self.engine.fp16_enabled():
             hooks.scale_the_loss(self.engine)
 
@@ -91,10 +91,8 @@ class Stage1And2(FlatGroups):
         )
         return [self._partition(index, *layout) for index, layout in enumerate(zip(*layouts, strict=True))]
 
-    def adopt(self, fused_step: bool) -> None:
-        super().adopt(fused_step)
-        if fused_step:
-            fused.install(self.zero, fused.stage_1_and_2_step)
+    def fuse_step(self, wanted: bool) -> None:
+        fused.install(self.zero, fused.stage_1_and_2_step if wanted else None)
 
 
 class Stage3(DeepSpeed):
@@ -127,15 +125,16 @@ class Stage3(DeepSpeed):
         if zero.persistent_parameters:
             zero.persistent_parameters[0].all_gather(zero.persistent_parameters)
 
-    def adopt(self, fused_step: bool) -> None:
-        super().adopt(fused_step)
+    def adopt(self) -> None:
+        super().adopt()
         # Padding can start as whatever was in memory, and a NaN there would look like an edit at every switch.
         for shard in self.shards():
             ends = [span.offset for span in shard.spans[1:]] + [shard.tensor.numel()]
             for span, end in zip(shard.spans, ends, strict=True):
                 shard.tensor.data[span.offset + span.piece.numel : end] = 0
-        if fused_step:
-            fused.install(self.zero, fused.stage_3_step)
+
+    def fuse_step(self, wanted: bool) -> None:
+        fused.install(self.zero, fused.stage_3_step if wanted else None)
 
 
 def _part(param: Any, name: str, offset: int) -> Span:

@@ -70,7 +70,9 @@ def _show_x(e: Element) -> None:
 
 def _count_unlike(e: Element) -> None:
     y, (d, share) = e.load("exact"), _offset(e)
-    count_unlike(e, x_from_lean(y, d, share), y.abs() + d.abs())
+    # State from another storage has just had d rounded to fp16, and the model's x comes from before that.
+    spread = d.abs() * 2**11 + 2**-10 if _is_compact(e) else d.abs()
+    count_unlike(e, x_from_lean(y, d, share), y.abs() + spread * share)
 
 
 def _share(entry: Entry) -> dict[str, float]:
