@@ -17,13 +17,14 @@ def averaged_batch_norm(
     """As `averaged`, with the model in eval mode and its BatchNorm statistics recomputed at x from `batches`.
 
     Afterwards the statistics and modes are training's own again, and the recomputing has used up no random numbers.
+    A layer that is in eval mode while the model trains is frozen, and keeps its statistics.
 
     Args:
         batches: a few batches of training data. Each rank's statistics come from its own, except in SyncBatchNorm.
         forward: runs the model on one batch. By default a mapping gives keyword arguments, and a tuple or a list
             gives its first item.
     """
-    layers = [layer for layer in model.modules() if isinstance(layer, _BatchNorm) and layer.track_running_stats]
+    layers = _gathering_layers(model)
     with averaged(optimizer), ExitStack() as restore:
         for module in model.modules():
             restore.callback(setattr, module, "training", module.training)
@@ -40,6 +41,14 @@ def averaged_batch_norm(
                 _put_back(layer, kept[layer])
         model.eval()
         yield
+
+
+def _gathering_layers(model: torch.nn.Module) -> list[_BatchNorm]:
+    """The layers whose statistics training gathers. With the whole model in eval mode, none can be told frozen."""
+    layers = [layer for layer in model.modules() if isinstance(layer, _BatchNorm) and layer.track_running_stats]
+    # Leaves only: a wrapper such as DDP stays in training mode when eval() is called on the model inside it.
+    training = any(module.training for module in model.modules() if not list(module.children()))
+    return [layer for layer in layers if layer.training or not training]
 
 
 @torch.no_grad()

@@ -10,11 +10,12 @@ from sharded_sf.format.convert import Contents
 from sharded_sf.format.disk import make_folder, sync, write_companions, write_synced
 from sharded_sf.format.errors import CheckpointError, about
 from sharded_sf.format.header import Entry
-from sharded_sf.format.layouts import is_file_of_a_save, rank_file_name, save_prefix
+from sharded_sf.format.layouts import MODEL_FILE, MODEL_INDEX, is_file_of_a_save, rank_file_name, save_prefix
 from sharded_sf.format.manifest import FORMAT, MANIFEST, Manifest, open_regular, read_manifest
 from sharded_sf.format.writer import write_files
 
 _SHARED = "all ranks must save to the same folder on a shared file system"
+_PRETRAINED_WEIGHTS = {MODEL_FILE, MODEL_INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json"}
 
 
 def write_and_commit(folder: Path, contents: Contents, entries: list[Entry], ranks: Ranks) -> None:
@@ -73,6 +74,12 @@ def _check_replaceable(folder: Path) -> None:
             start = file.read(256)
             if start and not re.search(rf'"{FORMAT}"|"save_id"'.encode(), start):
                 raise CheckpointError("belongs to something else; save to another folder")
+    models = {name for name in _PRETRAINED_WEIGHTS if (folder / name).exists()}
+    if models and (left := models - _files_in(folder)):  # a consolidated checkpoint's own go with it
+        raise CheckpointError(
+            f"{folder} holds {min(left)}, which from_pretrained would go on loading in place of the new weights; "
+            "save to another folder, or remove that model"
+        )
 
 
 def _check_complete(folder: Path, manifest: Manifest, written: int) -> None:
@@ -83,15 +90,21 @@ def _check_complete(folder: Path, manifest: Manifest, written: int) -> None:
 
 
 def _commit(folder: Path, manifest: Manifest, draft: Path) -> None:
-    earlier = {path.name for path in folder.iterdir() if is_file_of_a_save(path.name)}
-    with suppress(CheckpointError):  # there is none, or it is too damaged to name its files
-        earlier |= _files_of(read_manifest(folder))
+    earlier = {path.name for path in folder.iterdir() if is_file_of_a_save(path.name)} | _files_in(folder)
     write_synced(draft, manifest.encode())
     with about(folder):
         sync(folder)
         draft.replace(folder / MANIFEST)
         sync(folder)
     _remove(folder, earlier - _files_of(manifest))
+
+
+def _files_in(folder: Path) -> set[str]:
+    """The files of the checkpoint that is there now."""
+    try:
+        return _files_of(read_manifest(folder))
+    except CheckpointError:  # there is none, or it is too damaged to name its files
+        return set()
 
 
 def _files_of(manifest: Manifest) -> set[str]:

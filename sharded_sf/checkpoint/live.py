@@ -47,9 +47,22 @@ def as_json(value: Any, what: str) -> Any:
         raise TypeError(f"it holds a {type(item).__name__}")
 
     try:
-        return json.loads(json.dumps(value, default=number))
+        copy = json.loads(json.dumps(value, default=number))
+        _check_keys(value)  # after `dumps`, which refuses a value that holds itself
     except (TypeError, ValueError) as error:
         raise CheckpointError(f"{what} cannot be saved as JSON: {error}") from None
+    return copy
+
+
+def _check_keys(value: Any) -> None:
+    if isinstance(value, dict):
+        for key in value:
+            if not isinstance(key, str):
+                raise TypeError(f"the key {key!r} would come back as a string; `rank_state` keeps such keys")
+        value = list(value.values())
+    if isinstance(value, list | tuple):
+        for item in value:
+            _check_keys(item)
 
 
 class Held(NamedTuple):

@@ -11,9 +11,9 @@ from torch.distributed.tensor import DTensor
 from sharded_sf.checkpoint.importers.run import without_wrappers
 from sharded_sf.checkpoint.live import dtype_name, to_numpy
 from sharded_sf.format.arrays import Read
-from sharded_sf.format.errors import CheckpointError, about, expect
-from sharded_sf.format.layouts import INDEX_SUFFIX
-from sharded_sf.format.manifest import StrPath, TensorInfo, expect_file_name, parse_json
+from sharded_sf.format.errors import CheckpointError, about
+from sharded_sf.format.layouts import model_files
+from sharded_sf.format.manifest import StrPath, TensorInfo
 from sharded_sf.kernels.ranges import read_range
 from sharded_sf.pieces import Piece
 
@@ -38,13 +38,8 @@ def open_ordinary_model(source: StrPath | Mapping[str, torch.Tensor]) -> tuple[d
 
 def _map_files(source: Path) -> dict[str, torch.Tensor]:
     """The tensors are views of mapped files, so a rank reads only the pages of its own pieces."""
-    paths, index = [source / "model.safetensors" if source.is_dir() else source], source / f"model{INDEX_SUFFIX}"
-    if index.exists() and not paths[0].exists():
-        with about(index):
-            weight_map = expect(parse_json(index.read_bytes(), "the index").get("weight_map"), dict, "weight_map")
-            paths = sorted({source / expect_file_name(name) for name in weight_map.values()})
     tensors: dict[str, torch.Tensor] = {}
-    for path in paths:
+    for path in model_files(source) if source.is_dir() else [source]:
         try:
             with about(path), safe_open(path, "pt") as file:
                 tensors |= {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118

@@ -13,21 +13,28 @@ from sharded_sf.pieces import Piece
 
 
 def verify_checkpoint(src: StrPath) -> Manifest:
-    """Raise unless every checksum matches, every element is stored exactly once, and none is NaN."""
+    """Raise unless every checksum matches, every element is stored exactly once, and none is NaN.
+
+    Nor may a trained weight or its state be infinite. A buffer or a frozen weight, such as a mask, may be.
+    """
     reader = Reader(src)
     tensors = reader.manifest.tensors
     read_companions(reader.folder, reader.manifest)
     for name, info in tensors.items():
         for counter, value in info.counters.items():
-            if isinstance(value, float) and math.isnan(value):
-                raise CheckpointError(f"{reader.folder}: the counter {counter} of {name} is NaN")
+            if isinstance(value, float) and not math.isfinite(value):
+                raise CheckpointError(f"{reader.folder}: the counter {counter} of {name} is {value}")
+    trained = _trained(reader.manifest)
 
     def check(job: tuple[str, Piece]) -> None:
         slot, piece = job
         values = reader.read(slot, piece)
         with np.errstate(invalid="ignore"):  # a signalling NaN would warn
-            if np.isnan(values).any():
-                raise CheckpointError(f"{reader.folder}: {piece.name}.{slot} holds NaN")
+            if not np.isfinite(values).all():
+                if np.isnan(values).any():
+                    raise CheckpointError(f"{reader.folder}: {piece.name}.{slot} holds NaN")
+                if piece.name in trained:
+                    raise CheckpointError(f"{reader.folder}: {piece.name}.{slot} holds an infinite value")
         bar.update(values.nbytes)
 
     jobs = (
@@ -39,3 +46,10 @@ def verify_checkpoint(src: StrPath) -> Manifest:
     with progress_bar("verify", reader.manifest.nbytes) as bar:
         for_each(check, jobs)
     return reader.manifest
+
+
+def _trained(manifest: Manifest) -> set[str]:
+    """An optimizer may hold frozen weights too. They have no state, but nor has anything under bare SGD."""
+    held = {name for name, info in manifest.tensors.items() if info.kind == "trainable"}
+    with_state = {name for name in held if len(manifest.tensors[name].slots) > 1}
+    return held if manifest.storage == "plain" and not with_state else with_state

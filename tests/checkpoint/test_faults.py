@@ -227,6 +227,31 @@ def test_other_files_in_the_folder_stay(tmp_path):
         saved_run(tmp_path)
 
 
+@pytest.mark.parametrize("size", ["5GB", 600])
+def test_an_export_is_not_left_beside_newer_weights(tmp_path, size):
+    saved_run(tmp_path / "run")
+    sharded_sf.export_model(tmp_path / "run", tmp_path / "model", max_shard_size=size)
+    before = snapshot(tmp_path / "model")
+    with pytest.raises(CheckpointError, match=r"holds model\.safetensors"):
+        saved_run(tmp_path / "model")
+    assert snapshot(tmp_path / "model") == before
+    sharded_sf.consolidate_checkpoint(tmp_path / "run", tmp_path / "whole", max_shard_size=size)
+    saved_run(tmp_path / "whole")
+    assert not list((tmp_path / "whole").glob("model*"))
+
+
+def test_keys_that_json_would_change_are_refused(tmp_path):
+    run = start(Setup("none"))
+    state = torch.optim.lr_scheduler.MultiStepLR(run.optimizer, [3]).state_dict()
+    with pytest.raises(CheckpointError, match=r"extra .* the key 3 .*rank_state"):
+        save_checkpoint(tmp_path, run.model, run.optimizer, extra={"schedulers": [state]})
+    save_checkpoint(tmp_path, run.model, run.optimizer, rank_state=state)
+    assert sharded_sf.load_rank_state(tmp_path) == state
+    run.optimizer.param_groups[0]["rates"] = {None: 0.1}
+    with pytest.raises(CheckpointError, match=r"'rates' .* the key None"):
+        save_checkpoint(tmp_path, run.model, run.optimizer)
+
+
 def test_no_second_copy_of_the_state(tmp_path, monkeypatch):
     monkeypatch.setattr("sharded_sf.format.parallel.THREADS", 2)
     run = start(Setup("none"), shapes={"weight": (2**12, 2**12)}, ties={})

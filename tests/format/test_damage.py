@@ -99,6 +99,19 @@ def test_verify_finds_nan(tmp_path, slot):
         verify_checkpoint(tmp_path / "a")
 
 
+@pytest.mark.parametrize(("storage", "slot"), [(storage, slot) for storage in SLOTS for slot in SLOTS[storage]])
+def test_verify_finds_infinity_in_what_is_trained(tmp_path, storage, slot):
+    write_sample(tmp_path / "a", storage=storage, edit_arrays=lambda a: a["layer0.w", slot].put(98, -np.inf))
+    with pytest.raises(CheckpointError, match=rf"layer0\.w\.{slot} holds an infinite value"):
+        verify_checkpoint(tmp_path / "a")
+
+
+@pytest.mark.parametrize("name", ["frozen", "unused"])
+def test_verify_allows_infinity_in_what_is_not(tmp_path, name):
+    write_sample(tmp_path / "a", edit_arrays=lambda a: a[name, "weight"].put(1, -np.inf))
+    assert verify_checkpoint(tmp_path / "a").step == 7
+
+
 @pytest.mark.parametrize("name", ["../x", "/x", "a/b", "..", ".", "", "a\\b", "x\0", "x\n", "manifest.json"])
 @pytest.mark.parametrize("place", ["file", "companion", "stored companion"])
 def test_names_stay_inside_the_folder(sample, name, place):

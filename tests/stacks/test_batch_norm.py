@@ -70,3 +70,18 @@ def test_training_goes_on_as_if_nothing_had_happened(storage):
             pass
 
     assert_same_bits(trained(storage, evaluate)[0].state_dict(), trained(storage)[0].state_dict())
+
+
+def test_a_frozen_layer_keeps_its_statistics():
+    model = nn.Sequential(nn.BatchNorm1d(5).eval(), nn.Linear(5, 4), nn.BatchNorm1d(4))
+    optimizer, frozen = sharded_sf.RefinedSFAdamW(model.parameters()), copy.deepcopy(model[0])
+    with sharded_sf.averaged_batch_norm(model, optimizer, BATCHES):
+        assert_same_bits(model[0].state_dict(), frozen.state_dict())
+        torch.testing.assert_close(model[2].running_mean, model[1](frozen(torch.cat(BATCHES))).mean(0))
+    assert [layer.training for layer in model] == [False, True, True]
+
+
+def test_a_model_in_eval_mode_is_recomputed_even_inside_a_wrapper():
+    model, optimizer = trained()
+    with sharded_sf.averaged_batch_norm(nn.Sequential(model.eval()), optimizer, BATCHES):
+        torch.testing.assert_close(model.norm.running_mean, model.linear(torch.cat(BATCHES)).mean(0))

@@ -24,10 +24,10 @@ def import_checkpoint(
     max_shard_size: int | str = DEFAULT_SHARD_SIZE,
     overwrite: bool = False,
 ) -> None:
-    """Write a consolidated checkpoint from ZeRO's own, a DCP folder, or `torch.save`d state dicts.
+    """Write a consolidated checkpoint from ZeRO's, DCP's, Trainer's or Accelerate's, or `torch.save`d state dicts.
 
     The optimizer may have been ours, `schedulefree`'s AdamW, or AdamW. `names` lists its parameters in
-    order, or is a file with one a line; it is needed only where `torch.save`d state leaves them in doubt.
+    order, or is a file with one a line; it is needed only where the saved state leaves them in doubt.
     """
     source = Path(src)
     if not source.exists():

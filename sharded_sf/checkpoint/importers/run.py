@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from math import prod
 from typing import Any, Self
@@ -74,21 +75,19 @@ def plain(value: Any) -> Any:
         return value.read(value.whole).item()
     if isinstance(value, list | tuple):
         return [plain(item) for item in value]
-    if isinstance(value, dict):
-        return {str(key): plain(item) for key, item in value.items()}
+    if isinstance(value, dict) and all(isinstance(key, str) for key in value):
+        return {key: plain(item) for key, item in value.items()}
     if value is None or isinstance(value, int | float | str):
         return value
     raise TypeError(f"a {type(value).__name__} stands where a plain value should")
 
 
 def plain_items(items: dict[Any, Any]) -> dict[str, Any]:
-    """The items that are JSON, such as a step count; not a generator's state, or an object."""
-    kept = {}
+    """The items that are JSON, such as a step count; not a generator's state, an object, or a dict keyed by numbers."""
+    kept: dict[str, Any] = {}
     for key, value in items.items():
-        try:
-            kept[str(key)] = plain(value)
-        except TypeError:
-            continue
+        with suppress(TypeError):
+            kept |= plain({key: value})
     return kept
 
 

@@ -1,4 +1,4 @@
-"""A model's and an optimizer's state dicts, as `torch.save` wrote them."""
+"""A model's and an optimizer's state dicts, as `torch.save`, Trainer or Accelerate wrote them."""
 
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -13,29 +13,34 @@ from sharded_sf.checkpoint.importers.run import (
     own_names,
     plain_items,
 )
+from sharded_sf.checkpoint.importers.safetensors_model import read_safetensors_model
 from sharded_sf.format.dtypes import WEIGHT_DTYPES
 from sharded_sf.format.errors import CheckpointError, about, some_of
+from sharded_sf.format.layouts import MODEL_FILE, MODEL_INDEX
 
 Shape = tuple[int, ...]
 
 _MODEL_KEYS = ("model", "module", "state_dict", "model_state_dict", "model_state", "pytorch_model")
+_ASK_FOR_NAMES = "list the optimizer's parameters in order, one a line, in a file for --names"
 _NORM_BUFFERS = ("running_mean", "running_var", "num_batches_tracked")
 
 
 def read_state_dicts(source: Path, names: list[str] | None) -> Run:
     """`source` is one file with both, or a folder with a file for each."""
-    files = TorchFiles()
+    files, in_order = TorchFiles(), True
     if source.is_dir():
         paths = sorted(path for path in source.iterdir() if path.suffix in (".pt", ".pth", ".bin"))
         tree = {path.stem: files.load(path) for path in paths}
+        if tree.keys().isdisjoint(_MODEL_KEYS) and any((source / name).exists() for name in (MODEL_FILE, MODEL_INDEX)):
+            tree["model"], in_order = read_safetensors_model(source), False
     else:
         tree = files.load(source)
     files.check()
-    return run_from(tree, source, names)
+    return run_from(tree, source, names, in_order=in_order)
 
 
-def run_from(tree: Any, source: Path, names: list[str] | None) -> Run:
-    """Find the two state dicts in what was saved, whatever their keys."""
+def run_from(tree: Any, source: Path, names: list[str] | None, *, in_order: bool = True) -> Run:
+    """Find the two state dicts in what was saved, whatever their keys. `in_order`: the model's order was kept."""
     with about(source):
         optimizer = _find(tree, _is_optimizer, "an optimizer's state dict", ("optimizer",))
         model = _find(tree, _is_model, "a model's state dict of plain tensors", _MODEL_KEYS)
@@ -45,7 +50,12 @@ def run_from(tree: Any, source: Path, names: list[str] | None) -> Run:
         states = {str(key): state for key, state in optimizer.get("state", {}).items()}
         states = {key: {slot: _scattered(value) for slot, value in state.items()} for key, state in states.items()}
         keys = [(str(key), number) for number, group in enumerate(groups) for key in group.get("params", [])]
-        given = names or _recorded_names(groups) or _names_by_shape(groups, states, tensors)
+        given = names or _recorded_names(groups)
+        if not given and not in_order:
+            raise CheckpointError(
+                f"the optimizer's state has no names, and safetensors does not keep the model's order; {_ASK_FOR_NAMES}"
+            )
+        given = given or _names_by_shape(groups, states, tensors)
         if len(given) != len(keys) or len(set(given)) != len(given):
             raise CheckpointError(f"the optimizer has {len(keys)} parameters, but {len(set(given))} are named")
         for (key, group), (saved_name, name) in zip(keys, own_names(given).items(), strict=True):
@@ -129,7 +139,7 @@ def _names_by_shape(
         else:
             raise CheckpointError(
                 "the optimizer's state has no names, and its shapes do not settle which parameter is which; "
-                "list the optimizer's parameters in order, one a line, in a file for --names"
+                + _ASK_FOR_NAMES
             )
     return [name for number in sorted(names) for name in names[number]]
 

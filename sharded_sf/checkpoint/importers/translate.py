@@ -150,7 +150,9 @@ def _adamw_group(group: Group) -> Group:
         raise CheckpointError("the optimizer was maximizing, which RefinedSFAdamW cannot do")
     if group["weight_decay"] and not group.get("decoupled_weight_decay", True):
         raise CheckpointError("the optimizer is Adam with an L2 penalty, whose weight_decay is not AdamW's")
-    return {key: group[key] for key in ("lr", "betas", "eps", "weight_decay")}
+    # Schedule-Free wants the undecayed rate. Schedulers record it as initial_lr, and OneCycleLR as max_lr.
+    rate = group.get("max_lr", group.get("initial_lr", group["lr"]))
+    return ({"lr": rate} if rate else {}) | {key: group[key] for key in ("betas", "eps", "weight_decay")}
 
 
 def _adamw_state(tensor: SavedTensor, group: Group) -> State:

@@ -1,0 +1,39 @@
+"""A model in safetensors files, as Trainer and Accelerate save it, with its tensors left on disk."""
+
+from math import prod
+from pathlib import Path
+
+from sharded_sf.checkpoint.importers.pickles import DiskTensor
+from sharded_sf.format.dtypes import DTYPES
+from sharded_sf.format.errors import CheckpointError, about, expect_choice, expect_count, expect_shape
+from sharded_sf.format.header import MAX_HEADER_BYTES
+from sharded_sf.format.layouts import model_files
+from sharded_sf.format.manifest import open_regular, parse_json
+
+_DTYPE_OF = {dtype.code: name for name, dtype in DTYPES.items()}
+
+
+def read_safetensors_model(folder: Path) -> dict[str, DiskTensor]:
+    """The folder's state dict, in no meaningful order."""
+    tensors: dict[str, DiskTensor] = {}
+    for path in model_files(folder):
+        with about(path):
+            tensors |= _read_file(path)
+    return tensors
+
+
+def _read_file(path: Path) -> dict[str, DiskTensor]:
+    with open_regular(path) as file:
+        length = expect_count(int.from_bytes(file.read(8), "little"), "the size of the header", MAX_HEADER_BYTES)
+        header = parse_json(file.read(length), "the header")
+    metadata, tensors, data_bytes = header.pop("__metadata__", None) or {}, {}, path.stat().st_size - 8 - length
+    for name, record in header.items():
+        dtype = _DTYPE_OF[expect_choice(record["dtype"], _DTYPE_OF, f"the dtype of {name}")]
+        shape = expect_shape(record["shape"], f"the shape of {name}")
+        start, stop = expect_shape(record["data_offsets"], f"the place of {name}")
+        if stop - start != prod(shape) * DTYPES[dtype].size or stop > data_bytes:
+            raise CheckpointError(f"is damaged or cut short: it does not hold {name}")
+        strides = tuple(prod(shape[axis + 1 :]) for axis in range(len(shape)))
+        tensors[name] = DiskTensor(path, 8 + length + start, dtype, shape, strides)
+    # `safetensors.torch.save_model` notes each tied name that it leaves out, with the one that it keeps.
+    return tensors | {tie: tensors[kept] for tie, kept in metadata.items() if tie != "format" and kept in tensors}
