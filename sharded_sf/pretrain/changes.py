@@ -14,6 +14,7 @@ Settings = dict[str, Any]
 
 # Options that decide the course of training, and not only how long it lasts or what it reports.
 _COURSE = ("optimizer.", "resume_from", "skip_batches", "max_grad_norm", "batch_tokens", "new_phase")
+_ORIGINS = "origins"  # never compared: they only explain a difference in content
 
 
 def _as_saved(value: Any) -> Any:
@@ -36,6 +37,7 @@ def identity_of(run: Run) -> dict[str, Settings]:
         "model": identify_model(run.config.model, run.description),
         "optimizer": {"class": f"{optimizer.__module__.partition('.')[0]}.{optimizer.__name__}"},
         "data": data,
+        _ORIGINS: {f"source {number}": each.origin for number, each in enumerate(run.data.sources, 1)},
     }
     return _as_saved(identity)
 
@@ -49,18 +51,31 @@ def changes_course(saved_options: Settings, config: TrainConfig) -> bool:
     return any(name.startswith(_COURSE) for name in differences(saved_options, options_of(config)))
 
 
-def check_identity(saved: dict[str, Settings], live: dict[str, Settings], *, new_phase: bool) -> bool:
+def check_identity(
+    saved: dict[str, Settings], live: dict[str, Settings], saved_options: Settings, config: TrainConfig
+) -> bool:
     """Refuse to resume another run. Returns whether the data is new, which only a new phase allows."""
-    for aspect in live:
+    for aspect in ("tokenizer", "model", "optimizer", "data"):
         # A setting that only one side has came or went with a release of `transformers`.
         shared = {name: value for name, value in saved[aspect].items() if name in live[aspect]}
         changed = differences(shared, {name: live[aspect][name] for name in shared})
         if not changed:
             continue
-        if aspect == "data" and new_phase:
-            return True
-        remedy = "pass --new_phase true to go on with it, or use" if aspect == "data" else "use"
-        raise ConfigError(
-            f"the {aspect} is not the checkpoint's ({'; '.join(changed.values())}): {remedy} another output_dir"
-        )
+        causes, remedy = list(changed.values()), "use another output_dir"
+        if aspect == "data":
+            if config.new_phase:
+                return True
+            causes = _data_options_changed(saved_options, config) + causes
+            for name, origin in live[_ORIGINS].items():
+                if f"content of {name}" in changed:
+                    causes.append(f"{name} was {saved.get(_ORIGINS, {}).get(name, 'not recorded')} and is {origin}")
+            remedy = f"change that back, pass --new_phase true to go on with it, or {remedy}"
+        raise ConfigError(f"the {aspect} is not the checkpoint's ({'; '.join(causes)}): {remedy}")
     return False
+
+
+def _data_options_changed(saved_options: Settings, config: TrainConfig) -> list[str]:
+    changed = differences(saved_options, options_of(config))
+    if "data.validation_tokens" in changed:
+        changed["data.validation_tokens"] += ", which decides what is held out of training"
+    return [change for name, change in changed.items() if name.startswith("data.")]

@@ -9,9 +9,10 @@ from typing import Any
 import sharded_sf
 from sharded_sf.checkpoint.ranks import Ranks
 from sharded_sf.pretrain import changes, cluster
+from sharded_sf.pretrain.config import TrainConfig
 from sharded_sf.pretrain.data.batches import Batch
 from sharded_sf.pretrain.errors import ConfigError, TrainingError
-from sharded_sf.pretrain.optimizers import hyperparameters
+from sharded_sf.pretrain.optimizers import hyperparameters, missing_state
 from sharded_sf.pretrain.output import OutputFolder
 from sharded_sf.pretrain.run import Run
 
@@ -83,7 +84,7 @@ class Checkpoints:
 
     def resume(self) -> Progress:
         """Load the checkpoint to go on from, if there is one."""
-        candidates = cluster.on_main(self._candidates)
+        candidates = cluster.on_main(lambda: _candidates(self._folder))
         for path in candidates:
             try:
                 progress = self._load(path)
@@ -100,39 +101,29 @@ class Checkpoints:
             raise ConfigError(f"{self._folder.model} has no checkpoint to go on from, and a new run would replace it")
         return Progress()
 
-    def _candidates(self) -> list[Path]:
-        """The checkpoints to try, the best first."""
-        own = [self._folder.checkpoint(step) for step in reversed(self._folder.saved_steps())]
-        if self._config.resume_from is None:
-            return own
-        # A job that is started again with the same command has gone back already.
-        since_going_back = [path for path in own if self._was_saved_by_this_command(path)]
-        if own and own[0] in since_going_back:
-            return since_going_back
-        return [Path(self._config.resume_from)]
-
-    def _was_saved_by_this_command(self, path: Path) -> bool:
-        try:
-            return not changes.changes_course(_read_extra(path)["options"], self._config)
-        except sharded_sf.CheckpointError:
-            return True  # damaged: it will be passed over
-
     def _load(self, path: Path) -> Progress:
         run, config = self._run, self._config
         extra = cluster.on_main(lambda: _read_extra(path))
         identity, options = extra.pop("identity"), extra.pop("options")
         progress = Progress(**extra)
-        data_is_new = changes.check_identity(identity, self._identity, new_phase=config.new_phase)
+        data_is_new = changes.check_identity(identity, self._identity, options, config)
         if progress.step > config.steps:
             raise ConfigError(f"{path} is past steps {config.steps}: raise steps, or use another output_dir")
 
         wanted = hyperparameters(run.optimizer)
         sharded_sf.load_checkpoint(path, run.parallel.model, run.parallel.optimizer)
+        changed = changes.differences(options, changes.options_of(config))
+        arguments = "; ".join(change for name, change in changed.items() if name.startswith("optimizer.kwargs."))
+        if arguments and (slot := missing_state(run.optimizer, config, run.parallel.device)):
+            raise ConfigError(
+                f"the optimizer now needs the state {slot}, which {path} lacks ({arguments}): "
+                "change that back, or use another output_dir"
+            )
         for group, values in zip(run.optimizer.param_groups, wanted, strict=True):
             group.update(values)  # the options win over the checkpoint
 
         log.info("Resuming from %s on %d ranks; the batches do not depend on their number", path, cluster.size())
-        for change in changes.differences(options, changes.options_of(config)).values():
+        for change in changed.values():
             log.info("Changed %s", change)
         if data_is_new:
             progress.position = None
@@ -146,6 +137,35 @@ class Checkpoints:
                     f"{path} has already trained on batch {first}: go back to an earlier one with resume_from"
                 )
         return progress
+
+
+def require_resume_from(config: TrainConfig) -> None:
+    """Refuse a `resume_from` that the run would need, and that is no checkpoint of this trainer."""
+    if config.resume_from and _candidates(OutputFolder(config)) == [Path(config.resume_from)]:
+        try:
+            _read_extra(Path(config.resume_from))
+        except sharded_sf.CheckpointError as error:
+            raise ConfigError(f"cannot resume: {error}") from None
+
+
+def _candidates(folder: OutputFolder) -> list[Path]:
+    """The checkpoints to try, the best first."""
+    config = folder.config
+    own = [folder.checkpoint(step) for step in reversed(folder.saved_steps())]
+    if config.resume_from is None:
+        return own
+    # A job that is started again with the same command has gone back already.
+    since_going_back = [path for path in own if _was_saved_by(config, path)]
+    if own and own[0] in since_going_back:
+        return since_going_back
+    return [Path(config.resume_from)]
+
+
+def _was_saved_by(config: TrainConfig, path: Path) -> bool:
+    try:
+        return not changes.changes_course(_read_extra(path)["options"], config)
+    except sharded_sf.CheckpointError:
+        return True  # damaged: it will be passed over
 
 
 def _read_extra(path: Path) -> dict[str, Any]:

@@ -4,9 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal, get_args
 
-from jsonargparse import ArgumentError, ArgumentParser, set_parsing_settings
-
 from sharded_sf.pretrain.errors import ConfigError
+from sharded_sf.pretrain.parsing import expand_home, parse_options
 
 
 def require_values(options: Any) -> None:
@@ -47,6 +46,7 @@ class ModelConfig:
 
     def __post_init__(self) -> None:
         require_values(self)
+        expand_home(self, "name")
         if self.pretrained and self.name is None:
             raise ConfigError("model.pretrained needs model.name: a hub name or a folder")
 
@@ -102,6 +102,7 @@ class DataConfig(SourceConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        expand_home(self, "tokenizer")
         _require_at_least(2, self, "validation_tokens")
         stray = [each.name for each in fields(SourceConfig) if getattr(self, each.name) != each.default]
         if self.sources and stray:
@@ -197,6 +198,7 @@ class TrainConfig:
 
     def __post_init__(self) -> None:
         require_values(self)
+        expand_home(self, "output_dir", "resume_from")
         _require_at_least(0, self, "seed", "sample_tokens")
         _require_at_least(1, self, "steps", "context", "batch_tokens", "micro_batch_size", "dry_run_ranks")
         _require_at_least(1, self, "validate_every", "save_every", "keep_last", "keep_every")
@@ -228,12 +230,4 @@ class TrainConfig:
 
 def parse_config(argv: Sequence[str] | None = None) -> TrainConfig:
     """Read the options from `--config FILE` and dotted flags. Later ones win."""
-    set_parsing_settings(docstring_parse_attribute_docstrings=True)
-    parser = ArgumentParser(prog="sharded_sf.pretrain", exit_on_error=False, allow_abbrev=False)
-    parser.add_argument("--config", action="config", help="A YAML file of options.")
-    parser.add_class_arguments(TrainConfig)
-    try:
-        options = parser.instantiate(parser.parse_args(argv))
-    except ArgumentError as error:
-        raise ConfigError(str(error)) from None
-    return TrainConfig(**{each.name: options[each.name] for each in fields(TrainConfig)})
+    return parse_options(TrainConfig, argv, prog="sharded_sf.pretrain")

@@ -4,6 +4,7 @@ from contextlib import closing
 
 import torch
 
+from sharded_sf.pretrain.checkpoints import require_resume_from
 from sharded_sf.pretrain.config import TrainConfig
 from sharded_sf.pretrain.data.batches import Mixture
 from sharded_sf.pretrain.data.locate import is_hub_name
@@ -12,6 +13,7 @@ from sharded_sf.pretrain.data.tokenizer import Tokenizer
 from sharded_sf.pretrain.errors import DataError
 from sharded_sf.pretrain.model import describe_model, model_on_meta
 from sharded_sf.pretrain.optimizers import build_optimizer
+from sharded_sf.pretrain.parallel import require_trackers
 
 # Bytes for a parameter in bf16 training, beside the optimizer's state: (on every rank, divided among them).
 _WEIGHTS_AND_GRADIENTS = {
@@ -24,6 +26,8 @@ _WEIGHTS_AND_GRADIENTS = {
 
 
 def dry_run(config: TrainConfig) -> str:
+    require_trackers(config)
+    require_resume_from(config)
     ranks = config.dry_run_ranks
     micro_batches, micro_batch_size = config.micro_batches(ranks)
     tokenizer = load_tokenizer(config.data)

@@ -50,6 +50,9 @@ def describe_model(config: TrainConfig, tokenizer: Tokenizer) -> Any:
             f"context {config.context} is longer than the model's max_position_embeddings, "
             f"{text.max_position_embeddings}"
         )
+    heads, shared = (getattr(text, name, None) for name in ("num_attention_heads", "num_key_value_heads"))
+    if isinstance(heads, int) and isinstance(shared, int) and (shared < 1 or heads % shared):
+        raise ConfigError(f"num_key_value_heads {shared} must divide num_attention_heads {heads}")
     return description
 
 

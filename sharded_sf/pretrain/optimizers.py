@@ -75,6 +75,22 @@ def hyperparameters(optimizer: torch.optim.Optimizer) -> list[dict[str, Any]]:
     return [{name: group[name] for name in names & group.keys()} for group in optimizer.param_groups]
 
 
+def missing_state(loaded: torch.optim.Optimizer, config: TrainConfig, device: torch.device) -> str | None:
+    """The state that the options need and the loaded settings never made. Tried on one small matrix."""
+    if isinstance(loaded, RefinedSFAdamW):
+        return None  # its loader converts between the kinds of storage
+    weight = torch.nn.Parameter(torch.ones(2, 2, device=device))
+    optimizer = build_optimizer([weight], config)
+    try:
+        for settings in (hyperparameters(loaded)[0], hyperparameters(optimizer)[0]):
+            optimizer.param_groups[0].update(settings)
+            weight.grad = torch.ones_like(weight)
+            optimizer.step()
+    except KeyError as error:
+        return str(error)
+    return None
+
+
 def learning_rate(config: TrainConfig, step: int) -> float:
     """The rate of a step, counted from 1. The optimizer's own warm-up is never used."""
     options = config.optimizer

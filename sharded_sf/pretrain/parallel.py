@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from accelerate import Accelerator, DistributedType, InitProcessGroupKwargs
 from accelerate.state import AcceleratorState
+from accelerate.tracking import get_available_trackers
 from accelerate.utils import parse_flag_from_env, patch_environment
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
@@ -201,6 +202,14 @@ class ZeRO(Parallel):
         self.model.step()
 
 
+def require_trackers(config: TrainConfig) -> None:
+    """Accelerate would pass over a tracker whose package is missing."""
+    installed = [str(tracker) for tracker in get_available_trackers()]
+    for name in config.trackers:
+        if name not in ("all", *installed):
+            raise ConfigError(f"the tracker {name} is misspelt or not installed; the installed ones are {installed}")
+
+
 @contextlib.contextmanager
 def accelerator_for(config: TrainConfig) -> Iterator[Accelerator]:
     """An Accelerator for one run. It leaves nothing behind, so that another run can follow."""
@@ -209,6 +218,7 @@ def accelerator_for(config: TrainConfig) -> Iterator[Accelerator]:
             raise ConfigError(message)
     if os.environ.get("ACCELERATE_DYNAMO_BACKEND", "NO").upper() != "NO":
         raise ConfigError("set model.compile, not Accelerate's dynamo_backend")
+    require_trackers(config)
     on_cpu, deepspeed = not cluster.uses_gpu(), parse_flag_from_env("ACCELERATE_USE_DEEPSPEED")
     # On CPUs, Accelerate joins the ranks only if told `cpu`, or under DeepSpeed only if told the backend.
     handlers = [InitProcessGroupKwargs(backend="gloo")] if on_cpu and deepspeed else []

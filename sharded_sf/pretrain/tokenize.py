@@ -1,6 +1,7 @@
 """`sharded-sf tokenize`: write a source's tokens once, for memory-mapped training."""
 
 import argparse
+import os
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -36,9 +37,10 @@ def tokenize(
 
     if validation_tokens < 2 or shard_tokens < 1:
         raise ConfigError("validation_tokens must be at least 2, and shard_tokens at least 1")
+    destination = destination.expanduser()
     if destination.exists() and (destination.is_file() or any(destination.iterdir())):
         raise ConfigError(f"{destination} is not empty: remove it, or name another folder")
-    tokenizer = Tokenizer(tokenizer_name)
+    tokenizer = Tokenizer(os.path.expanduser(tokenizer_name))  # noqa: PTH111 - Path would drop a leading ./
     corpus = Corpus(source, tokenizer, validation_tokens)
 
     def encoded() -> Iterator[np.ndarray]:

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
 from sharded_sf.pretrain.stopping import exit_status
 from sharded_sf.study.config import parse_study
@@ -14,6 +15,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         from sharded_sf.pretrain import cluster
         from sharded_sf.study.runner import compare
 
+        sys.path.append(str(Path.cwd()))  # for the user's own optimizers, as under `python -m`
         compare(study)
         cluster.leave()
     return 0

@@ -2,14 +2,13 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from operator import attrgetter
 
-from jsonargparse import ArgumentError, ArgumentParser, set_parsing_settings
-
 from sharded_sf.pretrain.config import TrainConfig, require_values
 from sharded_sf.pretrain.errors import ConfigError
+from sharded_sf.pretrain.parsing import expand_home, parse_options
 from sharded_sf.study.variants import Variant, expand
 
 MAX_RUNS = 10_000
@@ -51,6 +50,7 @@ class Study:
 
     def __post_init__(self) -> None:
         require_values(self)
+        expand_home(self, "output_dir")
         defaults = TrainConfig()
         for name, remedy in _RESERVED.items():
             if attrgetter(name)(self.train) != attrgetter(name)(defaults):
@@ -101,17 +101,10 @@ class Study:
 
 def parse_study(argv: Sequence[str]) -> Study:
     """Read the study's file, and then the dotted flags that override it."""
-    set_parsing_settings(docstring_parse_attribute_docstrings=True)
-    usage = "%(prog)s STUDY.yaml [--OPTION VALUE ...]"
-    parser = ArgumentParser(prog="sharded-sf compare", usage=usage, exit_on_error=False, allow_abbrev=False)
-    parser.add_argument("--config", action="config", help="A further YAML file, which overrides the study's.")
-    parser.add_class_arguments(Study)
-    if not argv or argv[0].startswith("-"):
-        if {"-h", "--help"} & set(argv):
-            parser.parse_args(["--help"])
+    if argv and not argv[0].startswith("-"):
+        argv = ["--config", *argv]
+    elif {"-h", "--help"} & set(argv):
+        argv = ["--help"]
+    else:
         raise ConfigError("name the study's file first: sharded-sf compare STUDY.yaml")
-    try:
-        options = parser.instantiate(parser.parse_args(["--config", *argv]))
-    except ArgumentError as error:
-        raise ConfigError(str(error)) from None
-    return Study(**{each.name: options[each.name] for each in fields(Study)})
+    return parse_options(Study, argv, prog="sharded-sf compare", usage="%(prog)s STUDY.yaml [--OPTION VALUE ...]")

@@ -39,6 +39,8 @@ _NOT_CONDITIONS = {
     *("save_every", "keep_last", "keep_every", "trackers", "peak_tflops", "sample_tokens"),
     *("time_limit_minutes", "timeout_seconds", "dry_run_ranks"),
 }
+# These are recorded, but what they point to is compared.
+_PLACES = {"train.data.path", "train.data.validation_path", "train.data.tokenizer", "train.model.name"}
 
 
 def conditions_of(study: Study) -> dict[str, Any]:
@@ -84,11 +86,23 @@ def require_conditions(folder: Path, conditions: dict[str, Any]) -> None:
         write_json(path, conditions)
     elif not path.exists():
         raise ConfigError(f"{folder} has runs, but no {CONDITIONS} to say how they were made: use another output_dir")
-    elif changed := changes.differences(json.loads(path.read_bytes()), conditions):
+    elif changed := changes.differences(_placeless(json.loads(path.read_bytes())), _placeless(conditions)):
         raise ConfigError(
             f"the runs in {folder} were made under other conditions ({'; '.join(changed.values())}): "
             "change that back, or use another output_dir"
         )
+
+
+def _placeless(conditions: dict[str, Any]) -> dict[str, Any]:
+    sources = [
+        {name: value for name, value in source.items() if f"train.data.{name}" not in _PLACES}
+        for source in conditions["train.data.sources"]
+    ]
+    return {name: value for name, value in conditions.items() if name not in _PLACES} | {"train.data.sources": sources}
+
+
+def vocabulary_size(conditions: dict[str, Any]) -> int:
+    return conditions.get("model.text_config.vocab_size") or conditions["model.vocab_size"]
 
 
 def run_name(config: TrainConfig) -> str:

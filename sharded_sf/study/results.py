@@ -30,9 +30,11 @@ class Result:
     divergence: str | None
 
     @classmethod
-    def read(cls, folder: Path) -> "Result":
+    def read(cls, folder: Path, vocabulary_size: int) -> "Result":
         saved = json.loads((folder / RESULT).read_bytes())
-        return cls(folder, saved["optimizer"]["lr"], saved["seed"], saved["val_loss"], saved["divergence"])
+        divergence = saved["divergence"] or divergence_in(read_metrics(folder), vocabulary_size)
+        val_loss = None if divergence else saved["val_loss"]
+        return cls(folder, saved["optimizer"]["lr"], saved["seed"], val_loss, divergence)
 
     @cached_property
     def records(self) -> list[dict[str, Any]]:
@@ -48,6 +50,22 @@ class Result:
         seconds = [tokens / record["tokens_per_second"] for record in self.records]
         starts = range(0, max(1, len(seconds) - HESSIAN_EVERY + 1), HESSIAN_EVERY)
         return median(fmean(seconds[start : start + HESSIAN_EVERY]) for start in starts)
+
+
+def divergence_in(records: Sequence[dict[str, Any]], vocabulary_size: int) -> str | None:
+    """How a run that reached its last step diverged, if it did."""
+    initial, final = records[0]["initial_val_loss"], records[-1].get("val_loss")
+    if initial is None or final is None:
+        cause = "the validation loss is not finite"
+    elif final > initial:
+        cause = f"the validation loss rose from {initial:.4g} to {final:.4g}"
+    elif math.isclose(final, math.log(vocabulary_size), abs_tol=1e-4):  # random weights start a little above it
+        cause = f"the validation loss, {final:.4g}, is that of a uniform guess"
+    elif all(record.get("skipped") for record in records[-2:]):
+        cause = "the gradient was not finite in its last steps"
+    else:
+        return None
+    return f"the run diverged: {cause}"
 
 
 def best_of(results: Iterable[Result]) -> Result | None:

@@ -18,7 +18,7 @@ from sharded_sf.study import identity
 from sharded_sf.study.config import Study
 from sharded_sf.study.recorder import Recorder
 from sharded_sf.study.report import write_report
-from sharded_sf.study.results import RESULT, Outcome, Result, best_of
+from sharded_sf.study.results import RESULT, Outcome, Result, best_of, divergence_in
 from sharded_sf.study.variants import Variant
 
 
@@ -33,10 +33,11 @@ def compare(study: Study) -> None:
     if study.dry_run:
         _say(_plan(study))
         return
-    runner, folder = _Runner(study), Path(study.output_dir)
+    started, folder = time.monotonic(), Path(study.output_dir)
     with OutputFolder(replace(study.train, output_dir=study.output_dir)).claimed():
         conditions = identity.conditions_of(study)
         cluster.on_main(lambda: identity.require_conditions(folder, conditions))
+        runner = _Runner(study, started, identity.vocabulary_size(conditions))
         outcomes = [runner.outcome(variant) for variant in study.variants]
         report = cluster.on_main(lambda: write_report(study, outcomes, conditions))
     _say(f"The report is in {report}")
@@ -59,9 +60,8 @@ def _plan(study: Study) -> str:
 
 
 class _Runner:
-    def __init__(self, study: Study) -> None:
-        self._study = study
-        self._started = time.monotonic()
+    def __init__(self, study: Study, started: float, vocabulary_size: int) -> None:
+        self._study, self._started, self._vocabulary_size = study, started, vocabulary_size
 
     def outcome(self, variant: Variant) -> Outcome:
         study = self._study
@@ -78,9 +78,9 @@ class _Runner:
         if not was_done:
             _say(f"{title}: training in {folder}")
             divergence = self._train(replace(config, output_dir=str(folder), time_limit_minutes=self._minutes_left()))
-            cluster.on_main(lambda: _conclude(folder, config, divergence))
+            cluster.on_main(lambda: _conclude(folder, config, divergence, self._vocabulary_size))
             gc.collect()  # an engine is full of cycles, which would keep its memory from the next run
-        result = cluster.on_main(lambda: Result.read(folder))
+        result = cluster.on_main(lambda: Result.read(folder, self._vocabulary_size))
         ending = result.divergence or f"validation loss {result.val_loss:.4f}"
         _say(f"{title}: {ending}{' (done earlier)' if was_done else ''}")
         return result
@@ -108,14 +108,10 @@ def _is_done(folder: Path) -> bool:
     return is_done
 
 
-def _conclude(folder: Path, config: TrainConfig, divergence: str | None) -> None:
+def _conclude(folder: Path, config: TrainConfig, divergence: str | None, vocabulary_size: int) -> None:
     records = read_metrics(folder)
-    initial, final = records[0]["initial_val_loss"], records[-1].get("val_loss")
-    if not divergence and (initial is None or final is None):
-        divergence = "the run diverged: the validation loss is not finite"
-    elif not divergence and final > initial:
-        divergence = f"the run diverged: the validation loss rose from {initial:.4g} to {final:.4g}"
-    result = {"val_loss": None if divergence else final, "divergence": divergence}
+    divergence = divergence or divergence_in(records, vocabulary_size)
+    result = {"val_loss": None if divergence else records[-1]["val_loss"], "divergence": divergence}
     identity.write_json(folder / RESULT, {"optimizer": asdict(config.optimizer), "seed": config.seed, **result})
 
 

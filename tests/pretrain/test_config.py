@@ -101,6 +101,9 @@ def test_the_large_configs_pass_a_dry_run(name, parameters):
         ({"model.config": {"max_position_embeddings": 8}}, "context 16"),
         ({"model.config": {"hidden_size": 10, "num_attention_heads": 4}}, "does not suit"),
         ({"model.name": "t5", "model.config": {}}, "not a causal language model"),
+        ({"model.config": {"num_key_value_heads": 3}}, "num_key_value_heads 3"),
+        ({"trackers": ["tensorbord"]}, "tensorbord"),
+        ({"resume_from": "no-such-step"}, "no-such-step"),
         ({"optimizer.name": "Adamm"}, "Adamm"),
         ({"optimizer.name": "torch.nn.Linear"}, "not a subclass"),
         ({"optimizer.name": "schedulefree.AdamWScheduleFree"}, "decoupling_c"),
@@ -118,3 +121,20 @@ def test_a_dry_run_reads_local_data_and_writes_nothing(tmp_path, text):
     with pytest.raises(DataError, match="no column 'body'"):
         dry_run(tiny_config(tmp_path / "run", text, data__text_column="body"))
     assert not list(tmp_path.iterdir())
+
+
+def test_a_second_file_changes_dictionaries_key_by_key(tmp_path):
+    first, second, third = (tmp_path / name for name in ("1.yaml", "2.yaml", "3.yaml"))
+    first.write_text("model: {config: {a: 1, b: {c: 2, d: 3}}}\noptimizer: {kwargs: {storage: lean, eps: 1}}")
+    second.write_text("model: {config: {b: {d: 4}}}\noptimizer: {kwargs: {eps: null}}")
+    third.write_text("optimizer: {kwargs: {}}")
+    argv = [f"--config={first}", "--model.config.e=5", f"--config={second}"]
+    config, emptied = parse_config(argv), parse_config([*argv, f"--config={third}"])
+    assert config.model.config == emptied.model.config == {"a": 1, "b": {"c": 2, "d": 4}, "e": 5}
+    assert (config.optimizer.kwargs, emptied.optimizer.kwargs) == ({"storage": "lean", "eps": None}, {})
+
+
+def test_a_tilde_is_the_home_folder(monkeypatch):
+    monkeypatch.setenv("HOME", "/home/me")
+    config = parse_config(flags(dict.fromkeys(["output_dir", "resume_from", "model.name", "data.tokenizer"], "~/x")))
+    assert {config.output_dir, config.resume_from, config.model.name, config.data.tokenizer} == {"/home/me/x"}

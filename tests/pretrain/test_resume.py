@@ -182,3 +182,17 @@ def test_a_run_goes_back_once_and_skips_the_batches_of_a_spike(run, finished, te
     assert_same_run(tmp_path / "never saw them", run)
     assert metrics_of(run / "abandoned/1") == metrics_of(finished)
     sharded_sf.verify_checkpoint(run / "abandoned/1/step-00000006")
+
+
+def test_a_refusal_names_the_option_that_caused_it(tmp_path, text):
+    def go(**changes):
+        train(tiny_config(tmp_path, text, **{"optimizer.name": "AdamW", "steps": 2} | changes))
+
+    go(steps=1)
+    origin = rf"parquet \(files: 1, bytes: {text.stat().st_size:,}\)"
+    with pytest.raises(ConfigError, match=rf"validation_tokens: 150 -> 400.*was .*{origin} and is .*{origin}"):
+        go(data__validation_tokens=400)
+    with pytest.raises(ConfigError, match=r"max_exp_avg_sq.*amsgrad: unset -> True"):
+        go(optimizer__kwargs={"amsgrad": True})
+    go(optimizer__kwargs={"eps": 1e-6})
+    assert checkpoint_steps(tmp_path) == [1, 2]

@@ -3,6 +3,7 @@
 import importlib
 import shutil
 import sys
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,7 +12,7 @@ import pytest
 from sharded_sf.pretrain.errors import ConfigError, Interrupted
 from sharded_sf.pretrain.loop import train
 from sharded_sf.pretrain.report import read_metrics
-from sharded_sf.study import runner
+from sharded_sf.study import main, runner
 from sharded_sf.study.runner import compare
 from tests.pretrain.support import documents, metrics_of, weights_of, write_jsonl
 from tests.study.support import ADAMW, SCHEDULE_FREE, SOPHIA, compare_under, report_of, table, tiny_study, written_at
@@ -155,3 +156,25 @@ def test_sharded_studies_report_what_one_process_does(tmp_path, shards, pretrain
     # Another launch has other step times, and other random initial weights.
     for error in ranks(2).run(compare_under, "ddp", sharded[0]):
         assert "launch.engine: ZeRO-3 -> DDP" in str(error)
+
+
+@pytest.mark.parametrize("listed", [False, True])
+def test_data_that_has_moved_is_the_same_data(tmp_path, unreported, listed):
+    def study_of(path):
+        return tiny_study(tmp_path, train={"data.sources": [{"path": str(path)}]} if listed else {"data.path": path})
+
+    data = write_jsonl(tmp_path / "text.jsonl", documents(100))
+    compare(study := study_of(data))
+    before = written_at(study)
+    compare(study_of(data.rename(tmp_path / "moved.jsonl")))
+    assert written_at(study) == before
+
+
+def test_the_command_finds_an_optimizer_in_the_current_folder(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", [entry for entry in sys.path if entry not in ("", ".")])
+    monkeypatch.setattr("sharded_sf.study.exit_status", nullcontext)  # it keeps its signal handlers for good
+    Path("nearby.py").write_text("import torch\nclass Own(torch.optim.SGD): pass\n")
+    Path("study.yaml").write_text("optimizers: [{name: nearby.Own}]")
+    main(["study.yaml", "--dry_run", "true"])
+    assert "nearby.Own: lr" in capsys.readouterr().out

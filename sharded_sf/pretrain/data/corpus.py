@@ -31,13 +31,13 @@ class Corpus:
     def __init__(self, source: SourceConfig, tokenizer: Tokenizer, validation_tokens: int) -> None:
         assert source.path is not None
         self.path = source.path
-        self._files: list[Path] = []
+        self.files: list[Path] = []
         if locate.is_dataset(source.path):
             self._parts = locate.dataset_parts(source, source.split)
             validation_files = locate.find_files(source.validation_path) if source.validation_path else []
         else:
-            self._files, validation_files = locate.find_split(source)
-            self._parts = locate.file_parts(self._files, source)
+            self.files, validation_files = locate.find_split(source)
+            self._parts = locate.file_parts(self.files, source)
         if source.validation_split:
             candidates = read_documents(locate.dataset_parts(source, source.validation_split))
         elif validation_files:
@@ -61,7 +61,7 @@ class Corpus:
         # These reads also find a wrong column in a later file now, and not in a week.
         spots = self._parts[:: len(self._parts) // _SPOT_CHECKS + 1]
         openings = [[text for text, _ in islice(read_documents([part]), 1)] for part in spots]
-        files = fingerprint.of_files(self._files)
+        files = fingerprint.of_files(self.files)
         return fingerprint.of_value([len(self._parts), openings, files, sorted(self.held_out)])
 
     def blocks(self, start: Bookmark = BEGINNING) -> Iterator[tuple[list[str], Bookmark]]:

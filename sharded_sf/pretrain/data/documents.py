@@ -1,5 +1,6 @@
 """Reading documents from files and datasets, from any place that an earlier read reached."""
 
+import csv
 import io
 import json
 import lzma
@@ -15,7 +16,11 @@ import pyarrow.parquet as pq
 
 from sharded_sf.pretrain.errors import DataError
 
-COMPRESSIONS = (".gz", ".zst", ".bz2", ".xz", ".lz4")
+_CODECS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2", ".xz": "xz", ".lz4": "lz4"}
+
+
+def compression_of(path: Path) -> str | None:
+    return _CODECS.get(path.suffix.lower())
 
 
 class Place(NamedTuple):
@@ -93,7 +98,7 @@ class FileOfLines(File):
 
     def _lines(self, start: Place) -> Iterator[tuple[str, Place]]:
         row, byte = start
-        compressed = self.path.suffix in COMPRESSIONS  # such a file cannot be entered in the middle
+        compressed = compression_of(self.path)  # such a file cannot be entered in the middle
         with self._open() as file:
             if not compressed:
                 file.seek(byte)
@@ -106,9 +111,10 @@ class FileOfLines(File):
                     raise self._error(Place(row), f"the text is not UTF-8 ({error.reason})") from None
 
     def _open(self) -> IO[bytes]:
-        if self.path.suffix == ".xz":
+        codec = compression_of(self.path)
+        if codec == "xz":
             return lzma.open(self.path)
-        return io.BufferedReader(pa.input_stream(self.path, compression="detect"), 1 << 20)
+        return io.BufferedReader(pa.input_stream(self.path, compression=codec), 1 << 20)
 
 
 @dataclass
@@ -132,6 +138,39 @@ class JsonLinesFile(FileOfLines):
             except UnicodeEncodeError:
                 raise self._error(place, "the text holds half of a surrogate pair") from None
             yield text, place
+
+
+@dataclass
+class CsvFile(FileOfLines):
+    column: str
+
+    def _rows(self, start: Place) -> Rows:
+        csv.field_size_limit(2**31 - 1)  # the default is less than a long document
+        for header, _, after_header in islice(self._records(Place()), 1):
+            if header.count(self.column) > 1:
+                raise self._error(after_header, f"several columns are called {self.column!r}")
+            for cells, first, place in self._records(max(start, after_header)):
+                if len(cells) != len(header):
+                    cause = f"the row has {len(cells)} fields, and the header {len(header)}"
+                    raise self._error(first, f"{cause}; a text with a comma or a line break needs quotes")
+                yield self._cell(dict(zip(header, cells, strict=True)), self.column, first), place
+
+    def _records(self, start: Place) -> Iterator[tuple[list[str], Place, Place]]:
+        """Each row that is not blank, with the places after its first line and its last."""
+        places: list[Place] = []
+
+        def lines() -> Iterator[str]:
+            for line, place in self._lines(start):
+                places.append(place)
+                yield line + "\n"
+
+        try:
+            for cells in csv.reader(lines(), strict=True):
+                if any(cell.strip() for cell in cells):
+                    yield cells, places[0], places[-1]
+                places.clear()
+        except csv.Error as error:
+            raise self._error(places[0], f"the row's quotes are not valid CSV ({error})") from None
 
 
 @dataclass

@@ -30,6 +30,7 @@ class Source(ABC):
     name: str
     order: Order
     fingerprint: str
+    origin: str  # its path and size, for messages
     validation: np.ndarray
 
     @abstractmethod

@@ -47,6 +47,7 @@ def open_sources(config: TrainConfig, tokenizer: Tokenizer) -> list[Source]:
                     name=name,
                     order=order,
                     fingerprint=corpus.fingerprint(),
+                    origin=_origin(corpus.path, corpus.files),
                     validation=corpus.validation,
                     corpus=corpus,
                     tokenizer=tokenizer,
@@ -60,14 +61,13 @@ def open_sources(config: TrainConfig, tokenizer: Tokenizer) -> list[Source]:
 def _holds_text(source: SourceConfig) -> bool:
     if source.path is None or shards.is_shard_folder(source.path):
         return False
-    return locate.is_dataset(source.path) or (
-        locate.format_of(locate.find_files(source.path)[0]) not in locate.TOKEN_FORMATS
-    )
+    return locate.is_dataset(source.path) or not locate.holds_tokens(source.path)
 
 
 def _open_tokens(name: str, source: SourceConfig, tokenizer: Tokenizer, order: Order, budget: int) -> Windows:
     tokens: Tokens
     validation: Tokens
+    paths: list[Path] = []
     if source.path is None:
         modules, held_out = _standard_library(tokenizer)
         tokens, validation, content = TokenArray(modules), TokenArray(held_out), fingerprint.of_array(modules)
@@ -86,10 +86,16 @@ def _open_tokens(name: str, source: SourceConfig, tokenizer: Tokenizer, order: O
         name=name,
         order=order,
         fingerprint=fingerprint.of_value([content, training_tokens]),
+        origin=_origin(source.path or name, paths),
         validation=_spread_sample(validation, budget, order.length),
         tokens=tokens,
         training_tokens=training_tokens,
     )
+
+
+def _origin(path: str, files: list[Path]) -> str:
+    size = sum(file.stat().st_size for file in files)
+    return f"{path} (files: {len(files):,}, bytes: {size:,})" if files else path
 
 
 def _token_paths(source: SourceConfig, tokenizer: Tokenizer) -> tuple[list[Path], list[Path], np.dtype]:

@@ -16,6 +16,10 @@ from sharded_sf.pretrain.errors import DataError, TokenError
 _MOST_OPEN_FILES = 512  # each map holds a file descriptor, of which a process often gets 1,024
 _ORDER_AHEAD = 1 << 14
 
+# llm.c starts a file with 256 int32: a magic number that tells the tokens' type, a version, and their count.
+_HEADER_BYTES = 1024
+_TYPE_BY_MAGIC = {20240520: np.uint16, 20240801: np.uint32}
+
 
 class Tokens(Protocol):
     def __len__(self) -> int: ...
@@ -80,15 +84,26 @@ class TokenFiles:
 
     def _map(self, path: Path) -> np.ndarray:
         try:
-            tokens = np.load(path, "r") if path.suffix == ".npy" else np.memmap(path, self._dtype, "r")
+            tokens = np.load(path, "r") if path.suffix.lower() == ".npy" else _map_flat(path, self._dtype)
         except (OSError, ValueError) as error:
             raise DataError(f"cannot read {path} as {self._dtype} tokens: {error}") from None
         if tokens.dtype.kind not in "iu" or not tokens.flags.c_contiguous:
             raise DataError(f"{path} must hold integers in row-major order, but has {tokens.dtype}")
-        flat = np.asarray(tokens).reshape(-1)
-        if path.suffix != ".npy" and self._dtype == np.uint16 and _looks_twice_as_wide(flat[:4096]):
-            raise DataError(f"{path} seems to hold uint32 tokens: set token_dtype to uint32")
-        return flat
+        return np.asarray(tokens).reshape(-1)
+
+
+def _map_flat(path: Path, dtype: np.dtype) -> np.ndarray:
+    header = np.fromfile(path, "<i4", 3).tolist()
+    if len(header) == 3 and header[0] in _TYPE_BY_MAGIC:
+        magic, _, count = header
+        tokens = np.memmap(path, _TYPE_BY_MAGIC[magic], "r", _HEADER_BYTES)
+        if len(tokens) != count:
+            raise DataError(f"{path} holds {len(tokens)} tokens, but its header says {count}")
+        return tokens
+    tokens = np.memmap(path, dtype, "r")
+    if dtype == np.uint16 and _looks_twice_as_wide(tokens[:4096]):
+        raise DataError(f"{path} seems to hold uint32 tokens: set token_dtype to uint32")
+    return tokens
 
 
 def _looks_twice_as_wide(tokens: np.ndarray) -> bool:
