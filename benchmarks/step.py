@@ -27,7 +27,7 @@ OURS: dict[str, Maker] = {
 BASELINES: dict[str, tuple[str, Maker]] = {
     "Sophia": ("pytorch_optimizer.SophiaH", partial(pytorch_optimizer.SophiaH, update_period=10**9)),
     "SophiaGPlus": ("pytorch_optimizer.SophiaH", partial(pytorch_optimizer.SophiaH, update_period=10**9)),
-    "StableAdamW": ("optimi.StableAdamW", partial(optimi.StableAdamW, lr=1e-3)),
+    "StableAdamW": ("optimi.StableAdamW", partial(optimi.StableAdamW, lr=1e-3, triton=DEVICE == "cuda")),
 }
 
 

@@ -18,5 +18,5 @@ Real = TypeVar("Real", bound=Arithmetic)
 
 
 def moving_average(average: Real, sample: Real, rate: Any) -> Real:
-    """β·average + (1−β)·sample with `rate` = 1 − β, in a form whose weights still sum to 1 once rounded."""
-    return average - average * rate + sample * rate
+    """β·average + (1−β)·sample, with `rate` = 1 − β."""
+    return average * (1 - rate) + sample * rate

@@ -98,9 +98,9 @@ class Lean(Storage):
     def step(e: Element) -> None:
         y, d = load_weight(e), _load_d(e)
         dz, dx, v, k = apply_rule(e, load_gradient(e), y, d)
-        growth = _store_state(e, d + (dx - dz), v) - d
+        stored = _store_state(e, d + (dx - dz), v)
         # y = z + β1·d, with d as it was stored: its rounding errors then go to x, where they fade, not to z.
-        store_weight(e, y + (dz + (1 - k.z_share) * growth + (k.shown_z_share - k.z_share) * d))
+        store_weight(e, y + (dz + (stored * (1 - k.z_share) - d * (1 - k.shown_z_share))))
 
     def start(self, entries: list[Entry]) -> None:
         """d = 0 already says so."""
