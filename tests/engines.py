@@ -20,6 +20,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 
 import sharded_sf
+from tests.ranks import reset_accelerate
 
 # Sizes that two and three ranks do not divide, so that shards are padded or empty.
 SHAPES = {
@@ -282,17 +283,6 @@ def _deepspeed(run, make_optimizer):
         run.model, run.optimizer = run.accelerator.prepare(run.module, optimizer)
     else:
         run.model, run.optimizer, *_ = deepspeed.initialize(model=run.module, optimizer=optimizer, config=config)
-
-
-def reset_accelerate():
-    import os
-
-    from accelerate.state import AcceleratorState, GradientState
-
-    AcceleratorState._reset_state(reset_partial_state=True)
-    GradientState._reset_state()
-    for name in [name for name in os.environ if name.startswith("ACCELERATE_")]:
-        del os.environ[name]
 
 
 def fresh_accelerator(**options):

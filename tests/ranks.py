@@ -5,6 +5,7 @@ import multiprocessing
 import multiprocessing.connection
 import os
 import socket
+import sys
 import traceback
 from datetime import timedelta
 
@@ -15,6 +16,15 @@ def free_port():
     with socket.socket() as listener:
         listener.bind(("127.0.0.1", 0))
         return listener.getsockname()[1]
+
+
+def reset_accelerate():
+    from accelerate.state import AcceleratorState, GradientState
+
+    AcceleratorState._reset_state(reset_partial_state=True)
+    GradientState._reset_state()
+    for name in [name for name in os.environ if name.startswith("ACCELERATE_")]:
+        del os.environ[name]
 
 
 def _serve(rank, size, port, pipe):
@@ -33,6 +43,8 @@ def _serve(rank, size, port, pipe):
     torch.distributed.init_process_group("gloo", timeout=timedelta(seconds=TIMEOUT))
     while True:
         function, args, kwargs = pipe.recv()
+        if "accelerate" in sys.modules:
+            reset_accelerate()
         gc.freeze()  # DeepSpeed collects garbage many times as it starts, and should not walk all that came before
         try:
             pipe.send((True, function(*args, **kwargs)))

@@ -13,7 +13,8 @@ from torch.distributed.fsdp._flat_param import FlatParamHandle
 from transformers import LlamaConfig, LlamaForCausalLM
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
-from tests.engines import ready_deepspeed, reset_accelerate
+from tests.engines import ready_deepspeed
+from tests.ranks import reset_accelerate
 from tests.reference import ScheduleFree
 
 BATCH = 4  # sequences in a step, over all ranks and micro-batches

@@ -8,8 +8,8 @@ from accelerate.utils import DummyOptim
 from safetensors.torch import load_file
 
 import sharded_sf
-from tests.engines import reset_accelerate
 from tests.format.samples import assert_same_bits
+from tests.ranks import reset_accelerate
 from tests.stacks.language import BATCH, OPTIONS, accelerate_state, assert_is_x, batch, reference, tiny_model
 from tests.stacks.trainers import shipped_config, zero_config
 

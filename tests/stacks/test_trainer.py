@@ -9,8 +9,8 @@ import torch.distributed as dist
 
 import sharded_sf
 from sharded_sf.optim.base import unwrap
-from tests.engines import reset_accelerate
 from tests.format.samples import assert_same_bits
+from tests.ranks import reset_accelerate
 from tests.stacks.language import (
     OPTIONS,
     accelerate_state,

@@ -17,7 +17,7 @@ import torch.distributed as dist
 
 from sharded_sf.kernels import Element, Launcher
 
-VERSIONS = ("0.20.2", "0.20.3", "0.20.4")
+VERSIONS = ("0.20.2", "0.20.4")
 
 
 def install(zero: Any, step: Callable[..., None] | None) -> None:
