@@ -6,8 +6,6 @@ from sharded_sf.checkpoint.load import load_checkpoint as load_checkpoint
 from sharded_sf.checkpoint.load import load_rank_state as load_rank_state
 from sharded_sf.checkpoint.load import load_weights as load_weights
 from sharded_sf.checkpoint.save import save_checkpoint as save_checkpoint
-from sharded_sf.engines import attach as attach
-from sharded_sf.engines.deepspeed.register import register_with_deepspeed as register_with_deepspeed
 from sharded_sf.format.convert import consolidate_checkpoint as consolidate_checkpoint
 from sharded_sf.format.convert import export_model as export_model
 from sharded_sf.format.convert import shard_checkpoint as shard_checkpoint
@@ -21,3 +19,6 @@ from sharded_sf.optim import SophiaGPlus as SophiaGPlus
 from sharded_sf.optim import StableAdamW as StableAdamW
 from sharded_sf.optim import averaged as averaged
 from sharded_sf.optim import estimating_hessian as estimating_hessian
+from sharded_sf.optim import unaveraged as unaveraged
+from sharded_sf.optim.attach import attach as attach
+from sharded_sf.register import register_with_deepspeed as register_with_deepspeed

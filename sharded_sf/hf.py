@@ -1,32 +1,27 @@
-"""Schedule-Free training in the Hugging Face `Trainer`."""
+"""The rate, weight decay and schedule of a Schedule-Free optimizer in the Hugging Face `Trainer`."""
 
-import inspect
 import logging
-import traceback
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+import math
+import warnings
+from collections.abc import Callable
 from typing import Any
-from unittest.mock import patch
 
-from transformers import SchedulerType, Trainer, TrainerCallback
+import torch
+from accelerate.state import AcceleratorState
+from torch.optim.lr_scheduler import LambdaLR
+from transformers import TrainerCallback, get_scheduler
 
-from sharded_sf.engines import attach
-from sharded_sf.engines.wrapping import Method, save_model, save_run, wrap_method
-from sharded_sf.optim.base import unwrap
-from sharded_sf.optim.schedule_free import RefinedSFAdamW
+from sharded_sf.engines.wrappers import unwrap
+from sharded_sf.optim import ScheduleFree
 
 _ARGUMENTS = {"lr": "learning_rate", "weight_decay": "weight_decay"}  # the optimizer's names, and Trainer's
-_FORM = (
-    "Trainer(model, args, optimizer_cls_and_kwargs=(sharded_sf.RefinedSFAdamW, {'lr': 2e-3}), "
-    "callbacks=[sharded_sf.hf.ScheduleFreeCallback()])"
-)
 
 
 class ScheduleFreeCallback(TrainerCallback):
-    """Makes `Trainer` evaluate and save x, keep the rate constant, and leave x in the model when it ends.
+    """Keeps Trainer's rate constant, and settles which rate and weight decay are used.
 
-    Give it to Trainer's constructor. A rate or a weight decay may be given in the `TrainingArguments` or to the
-    optimizer; an argument that has its default value counts as not given.
+    Either may be given in the `TrainingArguments` or to the optimizer; an argument that has its default value counts
+    as not given. Evaluations and saves see x with or without this callback.
 
     Args:
         allow_decay: keep the linear decay that Trainer has by default. Other schedules are always kept.
@@ -34,91 +29,114 @@ class ScheduleFreeCallback(TrainerCallback):
 
     def __init__(self, allow_decay: bool = False) -> None:
         self.allow_decay = allow_decay
+        self._optimizer_is_ready_made = self._scheduler_is_ready_made = False
 
-    def on_init_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        # The events come too late to set the optimizer up, and none comes before a save.
-        trainer = _calling_trainer()
-        wrap_method(trainer, "_prepare_for_training", self._prepare, trainer)
-        wrap_method(trainer, "_load_optimizer_and_scheduler", _load_optimizer, trainer)
-        wrap_method(trainer, "_save_checkpoint", _save_checkpoint, trainer)
-        wrap_method(trainer, "save_model", _save_model, trainer)
+    def on_init_end(self, args: Any, state: Any, control: Any, *, optimizer: Any, lr_scheduler: Any, **_: Any) -> None:
+        self._optimizer_is_ready_made, self._scheduler_is_ready_made = optimizer is not None, lr_scheduler is not None
+        _deepspeed_config().setdefault("zero_force_ds_cpu_optimizer", False)  # or offload swaps in its own Adam
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, *, optimizer: Any, **_: Any) -> None:
-        if "_prepare_for_training" not in vars(_calling_trainer()):
-            raise RuntimeError(f"add_callback() comes too late for ScheduleFreeCallback to set up. Write {_FORM}.")
-        if state.global_step and not any(entry.get("step") for entry in unwrap(optimizer).state.values()):
-            _log(args, "The checkpoint has no optimizer state, so the average starts afresh from its model.")
+    def on_train_begin(
+        self, args: Any, state: Any, control: Any, *, optimizer: Any, lr_scheduler: Any, **_: Any
+    ) -> None:
+        optimizer, scheduler = _schedule_free(optimizer), getattr(lr_scheduler, "scheduler", lr_scheduler)
+        optimizer.expects_decay = True
+        optimizer.train()  # after a resume, this checks the weights before Trainer can load a best model over them
+        rate_from_args = "lr" in optimizer.options_left_out and not self._optimizer_is_ready_made
+        if not optimizer.is_averaging:  # a resumed run has the checkpoint's values
+            if state.global_step:
+                _log(args, "The checkpoint has no optimizer state, so the average starts afresh from its model.")
+            self._settle_weight_decay(args, optimizer)
+            _take_rate(args, optimizer, scheduler) if rate_from_args else _keep_rate(args, optimizer)
+        if not self._scheduler_is_ready_made and isinstance(scheduler, LambdaLR):
+            self._remake_schedule(args, scheduler, state.max_steps, optimizer.defaults["lr"], rate_from_args)
+        _check_one_warmup(args, optimizer, state.global_step)
+        _mention_unused_arguments(args, optimizer)
 
-    def on_epoch_end(self, args: Any, state: Any, control: Any, *, optimizer: Any, **_: Any) -> None:
-        # If this was the last epoch, the best model may be loaded next, and it must become x, not y.
-        # If not, Trainer calls train() before the next batch.
-        unwrap(optimizer).eval()
+    def on_train_end(self, args: Any, state: Any, control: Any, *, optimizer: Any, **_: Any) -> None:
+        unwrap(optimizer).eval()  # for code that reads the parameters directly, such as peft's merge
 
-    on_train_end = on_epoch_end
-
-    def _prepare(self, trainer: Trainer, method: Method, *args: Any, **kwargs: Any) -> Any:
-        with _agreed_hyperparameters(trainer), self._schedule(trainer):
-            prepared = method(*args, **kwargs)
-        optimizer = _attach(trainer)
-        if not trainer.optimizer_cls_and_kwargs and "optimizer" not in _deepspeed_config(trainer):
-            _agree_with_ready_made(trainer.args, optimizer)
-        _check_one_warmup(trainer, optimizer)
-        _mention_unused_arguments(trainer.args, optimizer)
-        return prepared
-
-    @contextmanager
-    def _schedule(self, trainer: Trainer) -> Iterator[None]:
-        args = trainer.args
-        has_own = trainer.lr_scheduler is not None and not trainer._created_lr_scheduler
-        if (
-            self.allow_decay
-            or has_own
-            or "scheduler" in _deepspeed_config(trainer)
-            or args.lr_scheduler_type != "linear"
+    def _remake_schedule(self, args: Any, scheduler: LambdaLR, steps: int, rate: float, rate_from_args: bool) -> None:
+        """No event comes before Trainer makes its schedule, with its linear decay and for the optimizer's `rate`."""
+        kind = args.lr_scheduler_type
+        trainers_own = _schedule(args, kind, steps, rate)
+        if any(
+            factor(step) != trainers_own(step) for factor in scheduler.lr_lambdas for step in (0, steps // 2, steps)
         ):
-            yield
+            return  # a subclass of Trainer has made another
+        if kind == "linear" and not self.allow_decay:
+            kind = "constant_with_warmup"
+            _log(
+                args,
+                "Schedule-Free needs no decay, so Trainer's linear decay is now a constant rate after the warm-up. "
+                "ScheduleFreeCallback(allow_decay=True) keeps the decay.",
+            )
+        factor = _schedule(args, kind, steps, args.learning_rate if rate_from_args else rate)
+        scheduler.lr_lambdas = [factor] * len(scheduler.lr_lambdas)
+        scheduler.last_epoch -= 1
+        with warnings.catch_warnings(action="ignore"):  # that no step of the optimizer came first
+            scheduler.step()
+
+    def _settle_weight_decay(self, args: Any, optimizer: ScheduleFree) -> None:
+        groups, own = optimizer.param_groups, optimizer.defaults["weight_decay"]
+        if self._optimizer_is_ready_made or "weight_decay" in optimizer.options_left_out:
+            if not any(group["weight_decay"] for group in groups):
+                for group in groups:
+                    group["weight_decay"] = args.weight_decay
+            _check_agreement(args, "weight_decay", [group["weight_decay"] for group in groups])
             return
+        _check_agreement(args, "weight_decay", [own])
+        if own and not any(group["weight_decay"] for group in groups):  # Trainer has put its default 0 over it
+            if len(groups) > 2:
+                raise ValueError("give weight_decay in the TrainingArguments: only Trainer knows which groups decay")
+            groups[0]["weight_decay"] = own
+
+
+def _schedule_free(optimizer: Any) -> ScheduleFree:
+    bare = unwrap(optimizer)
+    if not isinstance(bare, ScheduleFree):
+        raise TypeError(
+            f"Trainer would train with {type(bare).__name__}, not a Schedule-Free optimizer. Give it "
+            "optimizer_cls_and_kwargs=(sharded_sf.RefinedSFAdamW, {'lr': 2e-3}). Under DeepSpeed, Trainer throws away "
+            '`optimizers=`, and CPU offload needs "zero_force_ds_cpu_optimizer": false.'
+        )
+    return bare
+
+
+def _deepspeed_config() -> dict[str, Any]:
+    plugin = AcceleratorState().deepspeed_plugin
+    return plugin.deepspeed_config if plugin else {}
+
+
+def _schedule(args: Any, kind: str, steps: int, rate: float) -> Callable[[int], float]:
+    """The factor on the rate at each step, as Trainer would make it."""
+    stand_in, warmup = torch.optim.SGD([torch.zeros(())], rate), args.get_warmup_steps(steps)
+    made = get_scheduler(kind, stand_in, warmup, steps, args.lr_scheduler_kwargs)
+    return made.lr_lambdas[0] if isinstance(made, LambdaLR) else lambda step: math.nan
+
+
+def _take_rate(args: Any, optimizer: ScheduleFree, scheduler: Any) -> None:
+    """Put Trainer's rate in place of the optimizer's default, which the scheduler has already read."""
+    default, rate = optimizer.defaults["lr"], args.learning_rate
+    for number, group in enumerate(optimizer.param_groups):
+        if group.get("initial_lr", group["lr"]) == default:  # or a subclass of Trainer gave the group its own
+            group["lr"] = rate * (group["lr"] / default)
+            if "initial_lr" in group:
+                group["initial_lr"] = rate
+            if hasattr(scheduler, "base_lrs"):
+                scheduler.base_lrs[number] = rate
+
+
+def _keep_rate(args: Any, optimizer: ScheduleFree) -> None:
+    rates = [group.get("initial_lr", group["lr"]) for group in optimizer.param_groups]
+    if "scheduler" in _deepspeed_config():  # it sets the rate by itself
+        rates = [optimizer.defaults["lr"]]
+    _check_agreement(args, "lr", rates)
+    if args.learning_rate not in rates:
         _log(
             args,
-            "Schedule-Free needs no decay, so Trainer's linear decay is now a constant rate after the warm-up. "
-            "ScheduleFreeCallback(allow_decay=True) keeps the decay.",
+            f"Training with the optimizer's lr={rates[0]}, not learning_rate={args.learning_rate}: "
+            "that is Trainer's default, and so counts as not given.",
         )
-        with patch.object(args, "lr_scheduler_type", SchedulerType.CONSTANT_WITH_WARMUP):
-            yield
-
-
-def _calling_trainer() -> Trainer:
-    """Trainer passes its callbacks everything but itself."""
-    callers = (frame.f_locals.get("self") for frame, _ in traceback.walk_stack(inspect.currentframe()))
-    return next(caller for caller in callers if isinstance(caller, Trainer))
-
-
-def _deepspeed_config(trainer: Trainer) -> dict[str, Any]:
-    return trainer.accelerator.state.deepspeed_plugin.deepspeed_config if trainer.is_deepspeed_enabled else {}
-
-
-@contextmanager
-def _agreed_hyperparameters(trainer: Trainer) -> Iterator[None]:
-    """Left alone, Trainer passes on no `learning_rate`, and puts its own `weight_decay` over the optimizer's.
-
-    The arguments are put back afterwards, since they may go on to another Trainer.
-    """
-    args, config = trainer.args, _deepspeed_config(trainer)
-    config.setdefault("zero_force_ds_cpu_optimizer", False)  # or CPU offload swaps in DeepSpeed's Adam
-    with ExitStack() as restore:
-        if "optimizer" in config:  # Trainer itself compares the values that are there with its arguments
-            if trainer.optimizer_cls_and_kwargs:
-                raise ValueError('optimizer_cls_and_kwargs is ignored if the DeepSpeed config has an "optimizer"')
-            params = config["optimizer"].setdefault("params", {})
-            params.update({key: getattr(args, name) for key, name in _ARGUMENTS.items() if key not in params})
-        elif trainer.optimizer_cls_and_kwargs:
-            kind, options = trainer.optimizer_cls_and_kwargs
-            agreed = {key: options.get(key, getattr(args, name)) for key, name in _ARGUMENTS.items()}
-            for key, value in agreed.items():
-                _check_agreement(args, key, [value])
-            restore.enter_context(patch.object(trainer, "optimizer_cls_and_kwargs", (kind, options | agreed)))
-            restore.enter_context(patch.object(args, "weight_decay", agreed["weight_decay"]))
-        yield
 
 
 def _check_agreement(args: Any, key: str, values: list[float]) -> None:
@@ -130,35 +148,15 @@ def _check_agreement(args: Any, key: str, values: list[float]) -> None:
         )
 
 
-def _attach(trainer: Trainer) -> RefinedSFAdamW:
-    bare = unwrap(trainer.optimizer)
-    if not isinstance(bare, RefinedSFAdamW):
-        raise TypeError(
-            f"Trainer would train with {type(bare).__name__}, not RefinedSFAdamW. Write {_FORM}. Under DeepSpeed, "
-            'Trainer throws away `optimizers=`, and CPU offload needs "zero_force_ds_cpu_optimizer": false.'
-        )
-    return attach(trainer.model_wrapped, trainer.optimizer)
-
-
-def _agree_with_ready_made(args: Any, optimizer: RefinedSFAdamW) -> None:
-    """For an optimizer from `optimizers=`, or from a subclass's `create_optimizer`."""
-    groups = optimizer.param_groups
-    if not any(group["weight_decay"] for group in groups):
-        for group in groups:
-            group["weight_decay"] = args.weight_decay
-    _check_agreement(args, "weight_decay", [group["weight_decay"] for group in groups])
-    _check_agreement(args, "lr", [group.get("initial_lr", group["lr"]) for group in groups])
-
-
-def _check_one_warmup(trainer: Trainer, optimizer: RefinedSFAdamW) -> None:
+def _check_one_warmup(args: Any, optimizer: ScheduleFree, step: int) -> None:
     groups = [group for group in optimizer.param_groups if group["warmup_steps"]]
     if not groups:
         return
-    if trainer.args.warmup_steps:
-        other = f"TrainingArguments has warmup_steps={trainer.args.warmup_steps}"
-    elif (kind := _deepspeed_config(trainer).get("scheduler", {}).get("type", "")).startswith("Warmup"):
+    if args.warmup_steps:
+        other = f"TrainingArguments has warmup_steps={args.warmup_steps}"
+    elif (kind := _deepspeed_config().get("scheduler", {}).get("type", "")).startswith("Warmup"):
         other = f"the DeepSpeed config has the scheduler {kind}"
-    elif not trainer.state.global_step and any(group["lr"] < group.get("initial_lr", 0) for group in groups):
+    elif not step and any(group["lr"] < group.get("initial_lr", 0) for group in groups):
         other = "the scheduler starts below the full rate"
     else:
         return
@@ -167,27 +165,12 @@ def _check_one_warmup(trainer: Trainer, optimizer: RefinedSFAdamW) -> None:
     )
 
 
-def _mention_unused_arguments(args: Any, optimizer: RefinedSFAdamW) -> None:
-    group = optimizer.param_groups[0]
-    used = {"adam_beta1": group["betas"][0], "adam_beta2": group["betas"][1], "adam_epsilon": group["eps"]}
+def _mention_unused_arguments(args: Any, optimizer: ScheduleFree) -> None:
+    group, name_of_ours = optimizer.param_groups[0], type(optimizer).__name__
+    used = {"adam_beta1": group["betas"][0], "adam_beta2": group["betas"][1], "adam_epsilon": group.get("eps")}
     for name, value in used.items():
         if getattr(args, name) not in (getattr(type(args), name), value):
-            _log(args, f"{name}={getattr(args, name)} is for AdamW. RefinedSFAdamW has its own, which is {value}.")
-
-
-def _load_optimizer(trainer: Trainer, method: Method, *args: Any, **kwargs: Any) -> Any:
-    _attach(trainer)  # under FSDP, Accelerate loads only the state that already exists
-    return method(*args, **kwargs)
-
-
-def _save_checkpoint(trainer: Trainer, method: Method, *args: Any, **kwargs: Any) -> Any:
-    return save_run(unwrap(trainer.optimizer), method, *args, **kwargs)
-
-
-def _save_model(trainer: Trainer, method: Method, *args: Any, **kwargs: Any) -> Any:
-    if trainer.optimizer is None:  # nothing has been trained
-        return method(*args, **kwargs)
-    return save_model(trainer.optimizer, method, *args, **kwargs)
+            _log(args, f"{name}={getattr(args, name)} is for AdamW. {name_of_ours} has its own, which is {value}.")
 
 
 def _log(args: Any, message: str) -> None:

@@ -2,22 +2,26 @@
 
 import json
 import threading
+from collections import Counter
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import replace
 from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from sharded_sf.engines import engine_of
+from sharded_sf.engines.base import Shard, Span
 from sharded_sf.engines.names import Names, named_modules
+from sharded_sf.engines.wrappers import checked_optimizers_in
 from sharded_sf.format.arrays import as_bytes, empty, numpy_dtype
 from sharded_sf.format.dtypes import DTYPES
-from sharded_sf.format.errors import CheckpointError, about, expect_choice
-from sharded_sf.format.manifest import LIVE_GROUP_KEYS, Manifest, TensorInfo
-from sharded_sf.optim.engine import Shard, Span
-from sharded_sf.optim.slots import slots_of
+from sharded_sf.format.errors import CheckpointError, about, expect_choice, some_of
+from sharded_sf.format.manifest import LIVE_GROUP_KEYS, Manifest, Owner, TensorInfo
+from sharded_sf.optim import averaged, successors
+from sharded_sf.optim.attach import engine_of
+from sharded_sf.optim.saved_state import Incoming, SavedState, saved_state_of
 from sharded_sf.pieces import Piece
 
 
@@ -81,15 +85,29 @@ class Held(NamedTuple):
 
 
 class LiveRun:
-    """Several threads may `read` and `write`; they take turns, because kernels and devices expect one."""
+    """A model with one or several optimizers, whose groups are numbered in one sequence.
+
+    Several threads may `read` and `write`; they take turns, because kernels and devices expect one.
+    """
 
     def __init__(self, model: Any, optimizer: Any) -> None:
-        self.engine = engine_of(model, optimizer)
-        self.slots = slots_of(self.engine)
-        self.optimizer_name = type(self.engine.optimizer).__name__
-        self.groups = self.engine.optimizer.param_groups
+        self.optimizers = _optimizers_with_all_state(optimizer)
+        engines = [engine_of(model, one) for one in self.optimizers]
+        self.engine = engines[0]
         self.engine.release()
-        self.shards = [*self.engine.shards(), *self.engine.fixed()]
+        self._states = [saved_state_of(one) for one in self.optimizers]
+        self.groups: list[dict[str, Any]] = []
+        self._homes: list[tuple[SavedState, int]] = []  # for each group, its optimizer's state and its place there
+        self.shards: list[Shard] = []
+        for engine, state in zip(engines, self._states, strict=True):
+            self.shards += [replace(shard, group=len(self.groups) + (shard.group or 0)) for shard in engine.shards()]
+            self.groups += state.optimizer.param_groups
+            self._homes += [(state, number) for number in range(len(state.optimizer.param_groups))]
+        self.owners = [Owner(state.method, state.storage) for state, _ in self._homes]
+        stepped = Counter(span.piece.name for shard in self.shards for span in shard.spans)
+        if len(engines) > 1 and (twice := [name for name, count in stepped.items() if count > 1]):
+            raise CheckpointError(f"two of the optimizers train {some_of(twice)}")
+        self.shards += [shard for shard in self.engine.fixed() if shard.spans[0].piece.name not in stepped]
         self.held: dict[str, list[Held]] = {}
         for shard in self.shards:
             for span in shard.spans:
@@ -101,24 +119,54 @@ class LiveRun:
         on_accelerator = any(shard.tensor.device.type != "cpu" for shard in self.shards)
         self._device = torch.accelerator.current_device_index() if on_accelerator else None
 
+    def others_at_x(self) -> AbstractContextManager[None]:
+        """Inside, weights that other Schedule-Free optimizers train show x, so that no model mixes x and y."""
+        others = successors.averaging_over(self.engine.module.parameters(), besides=self.optimizers)
+        return averaged(others) if others else nullcontext()
+
+    def prepare_save(self) -> None:
+        for state in self._states:
+            state.prepare_save()
+
+    @contextmanager
+    def loading(self, incoming: Mapping[Shard, TensorInfo | None]) -> Iterator[None]:
+        """Enter on every rank, once nothing can go wrong, with what is saved of each shard; None is the weight alone.
+
+        Inside, `write` each shard. Afterwards the model computes with what was loaded.
+        """
+        expected: dict[SavedState, list[Incoming]] = {state: [] for state in self._states}
+        for shard, info in incoming.items():
+            if shard.group is not None:
+                state, number = self._homes[shard.group]
+                dtypes = {slot: getattr(torch, dtype) for slot, dtype in info.slots.items()} if info else {}
+                expected[state].append(Incoming(shard.tensor, number, dtypes, info.counters if info else {}))
+        with torch.inference_mode(False), torch.no_grad(), self.engine.editing(), ExitStack() as loads:
+            for state, entries in expected.items():
+                loads.enter_context(state.loading(entries, with_weights=True))
+            yield
+        torch.clear_autocast_cache()
+
     def describe(self) -> Manifest:
         """The manifest of a save made now, as yet without files."""
         buffers = set(Names.of(self.engine.module).buffers.values())
         tensors = {}
         for name, ((shard, span), *_) in self.held.items():
             kind = "trainable" if shard.group is not None else "buffer" if name in buffers else "frozen"
+            state = self._state_of(shard)
             with about(name):
-                slots = {slot: dtype_name(dtype) for slot, dtype in self.slots.dtypes(shard).items()}
-                shape, dtype, counters = tuple(span.piece.shape), dtype_name(span.dtype), self.slots.counters(shard)
+                slots = {slot: dtype_name(dtype) for slot, dtype in state.dtypes(shard.tensor).items()}
+                shape, dtype = tuple(span.piece.shape), dtype_name(span.dtype)
+                counters = state.counters(shard.tensor, name)
             tensors[name] = TensorInfo(kind, shape, dtype, slots, self.ties[name], shard.group, counters)
         groups = [
             {key: as_json(value, f"the group's {key!r}") for key, value in group.items() if key not in LIVE_GROUP_KEYS}
             for group in self.groups
         ]
         return Manifest(
-            optimizer=self.optimizer_name,
-            storage=self.slots.storage,
+            optimizer=type(self.optimizers[0]).__name__,
+            storage=self._states[0].storage,
             groups=groups,
+            owners=self.owners,
             engine=as_json(self.engine.counters(), "the engine's counters"),
             tensors=tensors,
         )
@@ -132,19 +180,31 @@ class LiveRun:
         held = next(held for held in self.held[part.name] if held.piece.overlap(part))
         start = held.start_of(part)
         with self._my_turn():
-            return to_numpy(self.slots.read(held.shard, slot, start, start + part.numel))
+            return to_numpy(self._state_of(held.shard).read(held.shard.tensor, slot, start, start + part.numel))
 
     def write(self, held: Held, part: Piece, values: Mapping[str, np.ndarray], storage: str) -> None:
         tensors = {slot: to_torch(array) for slot, array in values.items()}
         with self._my_turn():
-            self.slots.write(held.shard, held.start_of(part), tensors, storage)
+            self._state_of(held.shard).write(held.shard.tensor, held.start_of(part), tensors, storage)
 
     def synchronize(self) -> None:
         """Other threads use the device's default stream, which does not wait for the caller's."""
         if self._device is not None:
             torch.accelerator.synchronize()
 
+    def _state_of(self, shard: Shard) -> SavedState:
+        return self._states[0] if shard.group is None else self._homes[shard.group][0]
+
     @contextmanager
     def _my_turn(self) -> Iterator[None]:
         with self._turn, torch.no_grad(), torch.accelerator.device_index(self._device):
             yield
+
+
+def _optimizers_with_all_state(given: Any) -> list[torch.optim.Optimizer]:
+    found = checked_optimizers_in(given)
+    for wrapper in given if isinstance(given, list | tuple) else [given]:
+        own_state = vars(wrapper).get("state")
+        if own_state and not any(own_state is optimizer.state for optimizer in found):
+            raise CheckpointError(f"{type(wrapper).__name__} has state of its own, which a checkpoint cannot hold")
+    return found

@@ -36,8 +36,9 @@ _KERNEL_CHOICES = ("foreach", "fused", "capturable", "differentiable")
 def load_checkpoint(path: StrPath, model: Any, optimizer: Any) -> Any:
     """Continue the run saved at `path`, by any engine on any number of ranks, and return its `extra`.
 
-    Call it on every rank. The hyperparameters become the checkpoint's; the storage and the mode stay the
-    optimizer's. If the checkpoint is damaged or does not fit, all ranks raise and nothing has changed.
+    Call it on every rank, with one optimizer or a list of them. The hyperparameters become the checkpoint's; the
+    storage and the mode stay the optimizer's. If the checkpoint is damaged or does not fit, all ranks raise and
+    nothing has changed.
     """
     finish_saves()
     ranks, live = Ranks(), LiveRun(model, optimizer)
@@ -52,15 +53,12 @@ def load_checkpoint(path: StrPath, model: Any, optimizer: Any) -> Any:
         modules, extra_states = live.modules_with_extra_state(), _read_state(path, manifest, MODULE_STATE) or {}
         if unknown := extra_states.keys() - modules.keys():
             raise CheckpointError(f"{path}: the model lacks {some_of(sorted(unknown))}")
-    with live.slots.loading(), ranks.together():
-        for number, saved in settings.items():
-            _set_hyperparameters(live.groups[number], saved)
-        for shard in live.shards:
-            if shard.spans:
-                info = manifest.tensors[sources[shard.spans[0].piece.name][0]]
-                dtypes = {slot: getattr(torch, dtype) for slot, dtype in info.slots.items()}
-                live.slots.reset(shard, dtypes, info.counters)
-        _copy(live, manifest.tensors, sources, read, manifest.storage)
+    for number, saved in settings.items():
+        _set_hyperparameters(live.groups[number], saved)
+    first_pieces = {shard: shard.spans[0].piece for shard in live.shards if shard.spans}
+    incoming = {shard: manifest.tensors[sources[piece.name][0]] for shard, piece in first_pieces.items()}
+    with live.others_at_x(), live.loading(incoming), ranks.together():
+        _copy(live, manifest.tensors, sources, read, state_from=manifest)
         live.engine.load_counters(manifest.engine)
         for key, state in extra_states.items():
             modules[key].set_extra_state(state)
@@ -86,10 +84,8 @@ def load_weights(source: StrPath | Mapping[str, torch.Tensor], model: Any, optim
         if folder and manifest:
             tensors, read = manifest.tensors, _verified(folder, manifest, live, sources, ranks, _model_slots)
         _check_copies(live, tensors, sources, read)
-    with live.slots.loading(), ranks.together():
-        for shard in live.shards:
-            live.slots.reset(shard, {"weight": shard.tensor.dtype}, {})
-        _copy(live, tensors, sources, read, storage=None)
+    with live.others_at_x(), live.loading(dict.fromkeys(live.shards)), ranks.together():
+        _copy(live, tensors, sources, read, state_from=None)
 
 
 def load_rank_state(path: StrPath, rank: int | None = None) -> Any:
@@ -162,15 +158,18 @@ def _parts_of(live: LiveRun, name: str) -> Iterator[tuple[Held, Piece]]:
     return ((held, part) for held in live.held[name] for part in parts(held.piece, _PART))
 
 
-def _copy(live: LiveRun, tensors: Mapping[str, TensorInfo], sources: Sources, read: Read, storage: str | None) -> None:
-    """Copy the slots of `storage`, or with None the model alone."""
+def _copy(
+    live: LiveRun, tensors: Mapping[str, TensorInfo], sources: Sources, read: Read, state_from: Manifest | None
+) -> None:
+    """Copy all the slots that a manifest lists, or with None the model alone."""
 
     def copy(job: tuple[Held, Piece]) -> None:
         held, part = job
         saved = part.renamed(sources[part.name][0])
         info = tensors[saved.name]
-        if storage and held.shard.group is not None:
-            live.write(held, part, {slot: read(slot, saved) for slot in info.without_derived_x().slots}, storage)
+        if state_from and held.shard.group is not None:
+            values = {slot: read(slot, saved) for slot in info.without_derived_x().slots}
+            live.write(held, part, values, state_from.owner_of(info).storage)
         else:
             live.write(held, part, {"weight": read_model(read, info, saved)}, "plain")
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from sharded_sf.checkpoint.live import LiveRun
 from sharded_sf.format.errors import CheckpointError, some_of
-from sharded_sf.format.manifest import Manifest, TensorInfo
+from sharded_sf.format.manifest import Manifest, Owner, TensorInfo
 
 # Each live tensor's name, with those under which it was saved: one, unless a tied weight was saved twice.
 Sources = dict[str, list[str]]
@@ -35,15 +35,11 @@ def match_tensors(live: LiveRun, saved: Mapping[str, TensorInfo]) -> Sources:
 
 def check_state(live: LiveRun, manifest: Manifest, sources: Sources) -> None:
     """Raise unless the optimizer can go on from all the saved state, and from nothing else."""
-    both_schedule_free = "plain" not in (manifest.storage, live.slots.storage)
-    if not both_schedule_free and manifest.optimizer != live.optimizer_name:
-        raise CheckpointError(
-            f"the checkpoint holds the state of {manifest.optimizer}, but the optimizer is "
-            f"{live.optimizer_name}; load_weights() starts from the weights alone"
-        )
     first_user: dict[str, str] = {}
     for name, (source, *copies) in sources.items():
         trained = manifest.tensors[source].group is not None
+        if trained and (group := live.held[name][0].shard.group) is not None:
+            _check_method(manifest.owner_of(manifest.tensors[source]), live.owners[group])
         if trained and first_user.setdefault(source, name) != name:
             raise CheckpointError(f"{first_user[source]} and {name} were saved tied, but are apart in the model")
         if any(_has_state(manifest.tensors[copy]) for copy in copies):
@@ -67,6 +63,14 @@ def match_groups(live: LiveRun, manifest: Manifest, sources: Sources) -> dict[in
         if held.shard.group is not None and saved is not None:
             members.setdefault(held.shard.group, {})[name] = manifest.groups[saved]
     return {number: _common(settings, f"the optimizer's group {number}") for number, settings in members.items()}
+
+
+def _check_method(saved: Owner, live: Owner) -> None:
+    if saved.method != live.method or (saved.storage == "plain") != (live.storage == "plain"):
+        raise CheckpointError(
+            f"the checkpoint holds the state of {saved.method}, but the optimizer is "
+            f"{live.method}; load_weights() starts from the weights alone"
+        )
 
 
 def _has_state(info: TensorInfo) -> bool:

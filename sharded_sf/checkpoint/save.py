@@ -85,14 +85,28 @@ def save_checkpoint(
     """Save the whole run to the folder `path`, replacing atomically any checkpoint there. Call on every rank.
 
     Args:
+        optimizer: one optimizer, a stack's wrapper or container of them, or a list.
         extra: rank 0's is kept, as JSON, and `load_checkpoint` returns it.
         rank_state: this rank's own, for `load_rank_state`: JSON, tuples, bytes, arrays and tensors.
         files: small files by name, as contents or paths. Rank 0's are kept, and exported with the model.
         blocking: if False, return once the state is copied to host memory, and write in the background.
     """
     finish_saves()
-    ranks, folder, live = Ranks(), Path(path).absolute(), LiveRun(model, optimizer)
-    live.slots.prepare_save()
+    live = LiveRun(model, optimizer)
+    with live.others_at_x():
+        return _save(Path(path).absolute(), live, extra, rank_state, files, blocking)
+
+
+def _save(
+    folder: Path,
+    live: LiveRun,
+    extra: Any,
+    rank_state: Any,
+    files: Mapping[str, bytes | StrPath] | None,
+    blocking: bool,
+) -> PendingSave:
+    ranks = Ranks()
+    live.prepare_save()
     with ranks.together():
         live.synchronize()
         manifest, companions, states = live.describe(), {}, {}

@@ -10,19 +10,19 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch.distributed.fsdp import FullyShardedDataParallel
-from torch.distributed.fsdp._runtime_utils import _reshard
-from torch.distributed.utils import _free_storage
 
+from sharded_sf.engines.base import Shard, Span
 from sharded_sf.engines.names import Names, bare_module, named_modules
-from sharded_sf.engines.replicated import Replicated
-from sharded_sf.optim.engine import Shard, Span
-from sharded_sf.optim.flattened import is_flattened
+from sharded_sf.engines.private import using_private_names
+from sharded_sf.engines.replicated import Replicated, is_flattened
+from sharded_sf.engines.wrappers import parameters_of
 from sharded_sf.pieces import Piece
 
 
 class FSDP1(Replicated):
-    sharded = True
+    sharded = switches_together = True
 
+    @using_private_names("FSDP1")
     def __init__(self, model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> None:
         super().__init__(bare_module(model), optimizer)
         self.units: list[Any] = [unit for unit in FullyShardedDataParallel.fsdp_modules(model) if unit._handle]
@@ -32,7 +32,21 @@ class FSDP1(Replicated):
         if any(is_flattened(param) and param not in self._shards for param in self.module.parameters()):
             raise ValueError("FSDP has flattened this model's weights; pass the model that FSDP returned")
 
+    def gradient_holders(self, stepped: list[torch.Tensor]) -> list[torch.Tensor]:
+        ours = set(stepped)
+        flats = (unit._flat_param for unit in self.units)
+        return [*stepped, *(flat for flat in flats if flat._params and not ours.isdisjoint(flat._params))]
+
+    @using_private_names("FSDP1")
     def release(self) -> None:
+        from torch.distributed.fsdp._runtime_utils import _reshard
+        from torch.distributed.utils import _free_storage
+
+        if any(unit.training_state.name == "SUMMON_FULL_PARAMS" for unit in self.units):
+            raise RuntimeError(
+                "the weights cannot switch between x and y inside summon_full_params. "
+                "Enter `with sharded_sf.averaged(optimizer):` first."
+            )
         # After a forward pass with no backward, the root unit keeps its gathered weights, and would reuse them.
         for unit in self.units:
             if unit._is_root is not None and unit._handle.uses_sharded_strategy:  # None: nothing has run yet
@@ -40,6 +54,7 @@ class FSDP1(Replicated):
                 if hasattr(unit._flat_param, "_full_prec_full_param_padded"):
                     _free_storage(unit._flat_param._full_prec_full_param_padded)
 
+    @using_private_names("FSDP1")
     def names(self) -> Names:
         self.release()
         names = super().names()
@@ -82,6 +97,7 @@ class FSDP1(Replicated):
         views = zip(flat._params, spans, strict=True)
         return [replace(whole, tensor=view, spans=(span._replace(offset=0),)) for view, span in views]
 
+    @using_private_names("FSDP1")
     def _give_empty_gradients(self, *_: Any) -> None:
         """FSDP gives an empty view no gradient. With one, every rank steps, counts and reduces the same tensors."""
         for handle in (unit._handle for unit in self.units if unit._use_orig_params):
@@ -99,3 +115,46 @@ def _replica_of(unit: Any) -> tuple[int, int]:
     if unit.world_size != dist.get_world_size():
         raise NotImplementedError("sharded_sf supports FSDP1 over all the ranks, not over a group of some of them")
     return 0, 1
+
+
+def fit_state_dicts(optimizer: Any) -> None:
+    """Give the state of flattened weights the form that `FSDP.optim_state_dict` can carry.
+
+    A resume comes before the first forward pass, so this cannot wait until the optimizer has found its engine.
+    """
+    optimizer.register_state_dict_pre_hook(_allocate_flattened)
+    optimizer.register_state_dict_post_hook(_widen_flattened)
+    optimizer.register_load_state_dict_pre_hook(_drop_empty_views)
+
+
+def _allocate_flattened(optimizer: Any) -> None:
+    """Accelerate loads only the entries that a fresh optimizer's state dict has."""
+    for group in optimizer.param_groups:
+        for param in group["params"]:
+            if is_flattened(param) and param.requires_grad:
+                optimizer.allocate(param, group)
+
+
+def _widen_flattened(optimizer: Any, state_dict: dict[str, Any]) -> None:
+    """FSDP gathers an entry only if all its slots have one type, and broadcasts only tensors. No bit is lost."""
+    for key, _ in _flattened(optimizer, state_dict):
+        state_dict["state"][key] = {name: _wide_tensor(value) for name, value in state_dict["state"][key].items()}
+
+
+def _wide_tensor(value: Any) -> torch.Tensor:
+    if not isinstance(value, torch.Tensor):
+        return torch.tensor(value, dtype=torch.float64)
+    return value.float() if value.itemsize == 2 else value
+
+
+def _drop_empty_views(optimizer: Any, state_dict: dict[str, Any]) -> dict[str, Any]:
+    """For a weight of which this rank holds nothing, FSDP passes the live entry, not the saved one."""
+    empty = {key for key, param in _flattened(optimizer, state_dict) if not param.numel()}
+    return state_dict | {"state": {key: entry for key, entry in state_dict["state"].items() if key not in empty}}
+
+
+def _flattened(optimizer: Any, state_dict: dict[str, Any]) -> list[tuple[Any, torch.Tensor]]:
+    """The flattened weights that have an entry in a state dict, each with its key there."""
+    keys = (key for group in state_dict["param_groups"] for key in group["params"])
+    pairs = zip(keys, parameters_of(optimizer), strict=False)
+    return [(key, param) for key, param in pairs if is_flattened(param) and key in state_dict["state"]]

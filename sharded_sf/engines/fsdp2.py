@@ -1,18 +1,17 @@
 """FSDP2, HSDP and tensor parallelism: each weight is a DTensor, of which a rank holds a box."""
 
 import math
-from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
-from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 
+from sharded_sf.engines.base import Shard, Span
 from sharded_sf.engines.names import Names
+from sharded_sf.engines.private import using_private_names
 from sharded_sf.engines.replicated import Replicated
-from sharded_sf.optim.engine import Shard, Span
 from sharded_sf.pieces import Piece
 
 
@@ -29,9 +28,6 @@ class FSDP2(Replicated):
             if isinstance(module, FSDPModule):
                 module.reshard()
 
-    def adopt(self) -> None:
-        self.optimizer.register_state_dict_post_hook(_move_y_beside_v)
-
     def names(self) -> Names:
         self.release()
         return super().names()
@@ -40,7 +36,7 @@ class FSDP2(Replicated):
         if not isinstance(tensor, DTensor):
             return super().shard(tensor, name)
         mesh, shape = tensor.device_mesh, tuple(tensor.shape)
-        size, offset = compute_local_shape_and_global_offset(shape, mesh, tensor.placements)
+        size, offset = _size_and_offset(tensor)
         if not math.prod(size):
             offset = (0,) * len(shape)
         replica, replicas = self._copy_of(mesh)
@@ -66,8 +62,8 @@ class FSDP2(Replicated):
         return self._mesh_copies[mesh]
 
 
-def _move_y_beside_v(_: Any, state_dict: dict[str, Any]) -> None:
-    """Lean storage shows y on the host, but torch loads a full state dict only into state that is on one device."""
-    for entry in state_dict["state"].values():
-        if "y" in entry:
-            entry["y"] = entry["y"].to(entry["v"].device)
+@using_private_names("FSDP2 and tensor parallelism")
+def _size_and_offset(tensor: DTensor) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
+
+    return compute_local_shape_and_global_offset(tuple(tensor.shape), tensor.device_mesh, tensor.placements)

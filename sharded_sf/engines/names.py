@@ -14,6 +14,7 @@ _WRAPPERS = {
     "DistributedDataParallel": "module",
     "FullyShardedDataParallel": "_fsdp_wrapped_module",
     "OptimizedModule": "_orig_mod",
+    "_FabricModule": "_forward_module",
 }
 
 

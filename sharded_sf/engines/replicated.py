@@ -4,10 +4,16 @@ from dataclasses import replace
 
 import torch
 import torch.distributed as dist
+from torch.distributed.tensor import DTensor
 
+from sharded_sf.engines.base import Engine, Shard, Span
 from sharded_sf.engines.names import Names
-from sharded_sf.optim.engine import Engine, Shard, Span
 from sharded_sf.pieces import Piece
+
+
+def is_flattened(param: torch.Tensor) -> bool:
+    """Whether FSDP1 has taken a weight over."""
+    return hasattr(param, "_fsdp_flattened")
 
 
 class Replicated(Engine):
@@ -18,12 +24,6 @@ class Replicated(Engine):
             for index, group in enumerate(self.optimizer.param_groups)
             for place, param in enumerate(group["params"])
         ]
-        strangers = sum(param not in names for param, _, _ in stepped)
-        if strangers == len(stepped) or (strangers and self.sharded):
-            raise ValueError(
-                f"{strangers} of the optimizer's {len(stepped)} parameters are not the model's. "
-                "Make the optimizer from this model, and after FSDP has sharded it."
-            )
         return [replace(self.shard(param, names.get(param, other)), group=index) for param, index, other in stepped]
 
     def fixed(self) -> list[Shard]:
@@ -34,6 +34,14 @@ class Replicated(Engine):
 
     def ties(self) -> dict[str, str]:
         return self.names().ties
+
+    def check_unchanged(self) -> None:
+        taken = (isinstance(param, DTensor) or is_flattened(param) for param in self.module.parameters())
+        if not self.sharded and any(taken):
+            raise RuntimeError(
+                "the model was sharded after the optimizer had trained it, so its weights hold y, and the "
+                "optimizer's state does not fit them. Shard first, then make the optimizer, then load a checkpoint."
+            )
 
     def names(self) -> Names:
         return Names.of(self.module)

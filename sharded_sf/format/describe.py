@@ -4,14 +4,14 @@ import json
 from collections import Counter
 from typing import Any
 
-from sharded_sf.format.manifest import KINDS, VERSION, StrPath, read_manifest
+from sharded_sf.format.manifest import KINDS, StrPath, read_manifest
 
 
 def inspect_checkpoint(src: StrPath) -> dict[str, Any]:
     """The step, hyperparameters, layout and sizes, as JSON."""
     manifest = read_manifest(src)
     kinds = {kind: {"tensors": 0, "elements": 0} for kind in KINDS}
-    groups = [{"tensors": 0, "elements": 0} for _ in manifest.groups]
+    groups: list[dict[str, Any]] = [{"tensors": 0, "elements": 0} for _ in manifest.groups]
     slots = Counter[str]()
     for info in manifest.tensors.values():
         for tally in [kinds[info.kind]] + ([] if info.group is None else [groups[info.group]]):
@@ -19,8 +19,10 @@ def inspect_checkpoint(src: StrPath) -> dict[str, Any]:
             tally["elements"] += info.numel
         for slot, dtype in info.slots.items():
             slots[f"{slot} ({dtype})"] += info.nbytes(slot)
+    for tally, owner in zip(groups, manifest.owners, strict=False):
+        tally.update(owner._asdict())
     return {
-        "version": VERSION,
+        "version": manifest.version,
         "layout": manifest.layout,
         "save_id": manifest.save_id,
         "step": manifest.step,
@@ -50,7 +52,8 @@ def as_text(summary: dict[str, Any]) -> str:
     ]
     for number, group in enumerate(summary["groups"]):
         settings = " ".join(f"{key}={json.dumps(value)}" for key, value in group["hyperparameters"].items())
-        rows += [(f"group {number}", _tally(group)), ("", settings)]
+        owner = f", {group['method']}, {group['storage']} storage" if "method" in group else ""
+        rows += [(f"group {number}", _tally(group) + owner), ("", settings)]
     rows += [(key, json.dumps(summary[key])) for key in ("engine", "companions", "extra") if summary[key]]
     width = max(len(label) for label, _ in rows)
     return "\n".join(printable(f"{label:{width}}  {text}") for label, text in rows)

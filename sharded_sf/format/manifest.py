@@ -22,12 +22,14 @@ from sharded_sf.format.errors import (
     expect_count,
     expect_shape,
 )
+from sharded_sf.rules.adam import ADAM
+from sharded_sf.rules.slots import POINT_SLOTS
 
 StrPath = str | os.PathLike[str]
 
 MANIFEST = "manifest.json"
 FORMAT = "sharded_sf"
-VERSION = 1
+VERSIONS = (1, 2)  # 2 adds "owners", and is written only where 1 cannot say who owns the state
 
 MAX_MANIFEST_BYTES = 64 << 20
 MAX_TENSORS = 250_000
@@ -36,11 +38,11 @@ MAX_COMPANION_BYTES = 256 << 20
 MAX_CHUNK_BYTES = 4 << 20
 
 LAYOUTS = ("sharded", "consolidated")
-# What a tensor with state has at least, in each storage. One without state has only "weight".
-STORAGES = {"full": {"z", "x", "v"}, "lean": {"y", "d", "v"}, "compact": {"y", "d", "v"}, "plain": {"weight"}}
+STORAGES = (*POINT_SLOTS, "plain")
+_DIRECTIONS = {direction.method: direction for direction in [ADAM]}
 KINDS = ("trainable", "frozen", "buffer", "rank_state")
 # These belong to the running optimizer, and are neither saved nor loaded.
-LIVE_GROUP_KEYS = ("params", "param_names", "storage", "train_mode")
+LIVE_GROUP_KEYS = ("params", "param_names", "storage", "train_mode", "stepped")
 MODULE_STATE = "@modules"  # the tensor that holds what modules return from `get_extra_state`
 
 _PREFIX = b'{"checksum": "%s", '
@@ -91,6 +93,21 @@ class TensorInfo:
         return self
 
 
+class Owner(NamedTuple):
+    """The kind of optimizer that a group belongs to."""
+
+    method: str
+    storage: str
+
+    @property
+    def required_slots(self) -> set[str]:
+        """What a tensor with state has at least. One without state has only "weight"."""
+        if self.storage == "plain":
+            return {"weight"}
+        direction_slots = _DIRECTIONS[self.method].slots if self.method in _DIRECTIONS else ()
+        return {slot.name for slot in (*POINT_SLOTS[self.storage], *direction_slots) if slot.option is None}
+
+
 class FileInfo(NamedTuple):
     size: int
     header_hash: str
@@ -111,11 +128,24 @@ class Manifest:
     optimizer: str
     storage: str
     groups: list[dict[str, Any]]
+    owners: list[Owner] = field(default_factory=list)  # for each group; see `owner_of`
     engine: dict[str, Any] = field(default_factory=dict)
     extra: Any = None
     tensors: dict[str, TensorInfo]
     files: dict[str, FileInfo] = field(default_factory=dict)
     companions: dict[str, CompanionInfo] = field(default_factory=dict)
+
+    @property
+    def version(self) -> int:
+        return 2 if any(owner != self._implied_owner for owner in self.owners) else 1
+
+    def owner_of(self, tensor: TensorInfo) -> Owner:
+        return self.owners[tensor.group] if self.owners and tensor.group is not None else self._implied_owner
+
+    @property
+    def _implied_owner(self) -> Owner:
+        """Version 1 has one optimizer, and one Schedule-Free method, whatever a subclass of it was called."""
+        return Owner(self.optimizer if self.storage == "plain" else ADAM.method, self.storage)
 
     @property
     def step(self) -> int:
@@ -128,7 +158,9 @@ class Manifest:
 
     def encode(self) -> bytes:
         tensors = {name: _without_defaults(tensor) for name, tensor in self.tensors.items()}
-        document = {"format": FORMAT, "version": VERSION, **vars(self), "tensors": tensors}
+        document = {"format": FORMAT, "version": self.version, **vars(self), "tensors": tensors}
+        if document.pop("owners") and self.version > 1:
+            document["owners"] = [owner._asdict() for owner in self.owners]
         document["files"] = {name: info._asdict() for name, info in self.files.items()}
         document["companions"] = {name: info._asdict() for name, info in self.companions.items()}
         encoded = seal(document)
@@ -200,9 +232,10 @@ def decode_manifest(encoded: bytes) -> Manifest:
     document = parse_json(encoded, "the manifest")
     if document.get("format") != FORMAT:
         raise CheckpointError(f"not the manifest of a {FORMAT} checkpoint")
-    if (version := expect_count(document.get("version"), "version")) != VERSION:
+    if (version := expect_count(document.get("version"), "version")) not in VERSIONS:
         raise CheckpointError(
-            f"format version {version} is not known to this release, which reads version {VERSION}; upgrade sharded_sf"
+            f"format version {version} is not known to this release, which reads up to {VERSIONS[-1]}; "
+            "upgrade sharded_sf"
         )
     if encoded[:_PREFIX_BYTES] != _PREFIX % checksum(memoryview(encoded)[_PREFIX_BYTES:]).encode():
         raise CheckpointError("the checksum does not match: the file is damaged or was edited")
@@ -216,6 +249,7 @@ def decode_manifest(encoded: bytes) -> Manifest:
         optimizer=expect(document.get("optimizer"), str, "optimizer"),
         storage=expect_choice(document.get("storage"), STORAGES, "storage"),
         groups=groups,
+        owners=_decode_owners(document.get("owners"), len(groups)) if version > 1 else [],
         engine=expect(document.get("engine"), dict, "engine"),
         extra=document.get("extra"),
         tensors={},
@@ -255,6 +289,16 @@ def _without_defaults(tensor: TensorInfo) -> dict[str, Any]:
     return record | {key: value for key, value in optional.items() if value or value == 0}
 
 
+def _decode_owners(records: Any, groups: int) -> list[Owner]:
+    if len(expect(records, list, "owners")) != groups:
+        raise CheckpointError(f"there are {len(records)} owners for {groups} groups")
+    owners = (expect(record, dict, "an owner") for record in records)
+    return [
+        Owner(expect(owner.get("method"), str, "a method"), expect_choice(owner.get("storage"), STORAGES, "a storage"))
+        for owner in owners
+    ]
+
+
 def _decode_tensor(record: dict[str, Any], manifest: Manifest) -> TensorInfo:
     slots, group = expect(record.get("slots"), dict, "slots"), record.get("group")
     tensor = TensorInfo(
@@ -267,7 +311,7 @@ def _decode_tensor(record: dict[str, Any], manifest: Manifest) -> TensorInfo:
         counters=expect(record.get("counters", {}), dict, "counters"),
     )
     expect_count(tensor.numel, "the number of elements")
-    if slots.keys() != {"weight"} and (missing := STORAGES[manifest.storage] - slots.keys()):
+    if slots.keys() != {"weight"} and (missing := manifest.owner_of(tensor).required_slots - slots.keys()):
         raise CheckpointError(f"lacks the slots {', '.join(sorted(missing))}")
     if tensor.model_slot not in tensor.without_derived_x().slots:
         expect_choice(slots["y"], ("float32", "float64"), "the dtype of y")

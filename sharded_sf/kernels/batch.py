@@ -6,6 +6,7 @@ from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
 from types import ModuleType
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -35,6 +36,14 @@ def backend(device: torch.device) -> ModuleType | None:
     return None
 
 
+class PartialSums(NamedTuple):
+    """What one launch has summed: a number for each block of a table, or one number for a run done in chunks."""
+
+    runs: torch.Tensor
+    blocks: torch.Tensor
+    table: Table | None = None
+
+
 class Batch:
     """A plan to run `function` over jobs, good while their tensors keep their layouts. It keeps none alive.
 
@@ -43,7 +52,7 @@ class Batch:
     """
 
     def __init__(self, function: Function, columns: Columns, runs: Sequence[Sequence[Run]] | None = None) -> None:
-        self.function = function
+        self.function, self.device = function, next(iter(columns.values()))[0].device
         self.run_count = 0
         self.chunked: list[tuple[Program, int, int, Run]] = []
         shared = defaultdict(list)
@@ -66,20 +75,20 @@ class Batch:
         for table, _, _ in self.tables:
             table.point_at(addresses_of(columns))
 
-    def run(
+    def launch(
         self,
         columns: Columns,
         scalars: Sequence[Scalars],
         scalar_sets: Sequence[int] | None = None,
         factors: torch.Tensor | None = None,
         moved: Mapping[str, list[int]] | None = None,
-    ) -> torch.Tensor | None:
-        """Launch. Job i takes `scalars[scalar_sets[i]]`. Returns the totals, if the function has any.
+    ) -> list[PartialSums]:
+        """Job i takes `scalars[scalar_sets[i]]`. `totals` adds up what this returns.
 
         `moved` has the addresses of any columns that may not be where they were at the last launch.
         """
         sets = scalar_sets or [0] * len(next(iter(columns.values())))
-        totals = []
+        sums = []
         for table, runs, module in self.tables:
             program = table.program
             real = getattr(torch, program.real)
@@ -89,19 +98,22 @@ class Batch:
             words = table.words(b"".join(map(program.pack, scalars)), sets)
             module.launch(table, words, own_factors, partial)
             if program.has_total:
-                totals.append((runs, table.sum_blocks(partial)))
+                sums.append(PartialSums(runs, partial, table))
         for program, job, index, run in self.chunked:
             operands = {name: column[job] for name, column in columns.items()}
             factor = None if factors is None else factors[index : index + 1]
             total = self._run_in_chunks(program, operands, run, scalars[sets[job]], factor)
             if total is not None:
-                totals.append((upload(np.array([index]), total.device), total))
-        return self._in_order(totals, next(iter(columns.values()))[0].device) if self.has_total else None
+                sums.append(PartialSums(upload(np.array([index]), total.device), total))
+        return sums
 
-    def _in_order(self, parts: list[tuple[torch.Tensor, torch.Tensor]], device: torch.device) -> torch.Tensor:
-        totals = torch.zeros(self.run_count, dtype=torch.float64 if backend(device) else None, device=device)
-        for runs, part in parts:
-            totals[runs.to(device)] = part.to(totals)
+    def totals(self, sums: list[PartialSums]) -> torch.Tensor | None:
+        """The total of each run, if the function has totals."""
+        if not self.has_total:
+            return None
+        totals = torch.zeros(self.run_count, dtype=torch.float64 if backend(self.device) else None, device=self.device)
+        for runs, blocks, table in sums:
+            totals[runs.to(self.device)] = (table.sum_blocks(blocks) if table else blocks).to(totals)
         return totals
 
     def _run_in_chunks(
@@ -127,7 +139,7 @@ class Batch:
             if backend(device) and _same_dense_layout(list(chunk.values())):
                 columns = {name: [tensor] for name, tensor in chunk.items()}
                 batch = Batch(self.function, columns, [[Run(0, numel, run.position + done)]])
-                total = batch.run(columns, [scalars], factors=factor)
+                total = batch.totals(batch.launch(columns, [scalars], factors=factor))
             else:
                 total = eager.run(program, list(chunk.values()), run.position + done, scalars, factor)
             totals += [] if total is None else [total.view(1)]
@@ -151,11 +163,15 @@ def _table(
 
 
 def _same_dense_layout(tensors: Sequence[torch.Tensor]) -> bool:
-    """Whether each fills one stretch of real memory on one device, with its elements in the same order."""
+    """Whether each fills one stretch of memory within the first's reach, with its elements in the same order."""
     first = tensors[0]
-    if not all(tensor.device == first.device and tensor.data_ptr() for tensor in tensors):
+    if not all(_within_reach(tensor, first.device) and tensor.data_ptr() for tensor in tensors):
         return False
     if not first.is_contiguous():
         order = sorted(range(first.dim()), key=first.stride, reverse=True)
         tensors = [tensor.permute(order) for tensor in tensors]
     return all(tensor.is_contiguous() for tensor in tensors)
+
+
+def _within_reach(tensor: torch.Tensor, device: torch.device) -> bool:
+    return tensor.device == device or (device.type == "cuda" and tensor.is_cpu and tensor.is_pinned())

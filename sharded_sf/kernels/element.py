@@ -19,6 +19,7 @@ class Element:
         self.dtypes = dtypes
         self.real = "float64" if "float64" in dtypes.values() else "float32"
         self._nodes: list[Node] = []
+        self._total: Value | None = None
         self._scalars: dict[tuple[str, str], int] = {}
 
     def __contains__(self, name: str) -> bool:
@@ -68,12 +69,23 @@ class Element:
         return self._source("position", "int32")
 
     def total(self, value: Value) -> None:
-        """Have the launch return the sum of `value` for each run. Booleans are counted."""
+        """Add `value` to the sum that the launch returns for each run. Booleans are counted."""
         if value.dtype == "bool":
             value = value.choose(1, self._source("constant", self.real, 0.0))
-        value.emit("total", self.real, value)
+        if value.dtype != self.real or not self._varies(value):
+            raise TypeError(f"a kernel can total only a {self.real} or a boolean that depends on the element")
+        self._total = value if self._total is None else self._total + value
+
+    def _varies(self, value: Value) -> bool:
+        """Backends differ in how often they would count a value that is the same for all elements."""
+        varies: list[bool] = []
+        for node in self._nodes:
+            varies.append(node.op in ("load", "position") or any(varies[i] for i in node.inputs))
+        return varies[value.index]
 
     def program(self) -> Program:
+        if self._total is not None:
+            self._total.emit("total", self.real, self._total)
         operands = tuple((name, self._in_memory(name)) for name in self.dtypes)
         return Program(operands, tuple(self._scalars), tuple(self._nodes), self.real)
 

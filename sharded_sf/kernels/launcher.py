@@ -1,10 +1,9 @@
 """Keeps plans between launches, because planning costs more than a step on small tensors."""
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
-from torch._C._dynamo.guards import TensorGuards
 
 from sharded_sf.kernels.batch import Batch, Columns, Scalars, addresses_of
 from sharded_sf.kernels.element import Function
@@ -16,7 +15,7 @@ _MOST_PLANS = 1024
 class _Plan(NamedTuple):
     batch: Batch
     addresses: dict[str, list[int]]
-    guards: Any  # checks types, devices, shapes and strides in C++, five times as fast as Python can
+    same_layouts: Callable[..., bool]
 
 
 class Launcher:
@@ -46,17 +45,49 @@ class Launcher:
         factors: torch.Tensor | None = None,
     ) -> torch.Tensor | None:
         """See `Batch`. `runs` is called only when a new plan is needed."""
+        batch, moving = self._plan(function, columns, runs)
+        return batch.totals(batch.launch(columns, scalars, scalar_sets, factors, moving))
+
+    def find(self, function: Function, columns: Columns, scalars: Sequence[Scalars], sets: Sequence[int]) -> list[int]:
+        """Run a function whose totals are counts, and return the jobs whose count is not zero. Mostly none is."""
+        batch, moving = self._plan(function, columns, None)
+        sums = batch.launch(columns, scalars, sets, None, moving)
+        totals = batch.totals(sums) if any(part.blocks.any() for part in sums) else None
+        return [] if totals is None else totals.nonzero().flatten().tolist()
+
+    def _plan(
+        self, function: Function, columns: Columns, runs: Callable[[], Sequence[Sequence[Run]]] | None
+    ) -> tuple[Batch, dict[str, list[int]]]:
+        """The batch for a launch that is about to happen, and the addresses that may have moved since its last."""
         addresses = addresses_of(columns)
         moving = {"grad": addresses.pop("grad")} if "grad" in addresses else {}
         exposed = [*columns.get("weight", ()), *columns.get("grad", ())]
         key = (function, *columns, *(column[0] for column in addresses.values()), 0 if addresses else len(exposed))
         plan = self._plans.get(key)
-        if plan is None or plan.addresses != addresses or not plan.guards.check(*exposed):
+        if plan is None or plan.addresses != addresses or not plan.same_layouts(*exposed):
             if len(self._plans) >= _MOST_PLANS:
                 self.forget()
-            guards = TensorGuards(*exposed, dynamic_dims_sizes=None, dynamic_dims_strides=None)
-            plan = self._plans[key] = _Plan(Batch(function, columns, runs and runs()), addresses, guards)
-        totals = plan.batch.run(columns, scalars, scalar_sets, factors, moving)
+            plan = self._plans[key] = _Plan(
+                Batch(function, columns, runs and runs()), addresses, _layout_check(exposed)
+            )
         if "weight" in plan.batch.written:
             torch.autograd.graph.increment_version(columns["weight"])  # autograd cannot see a kernel's stores
-        return totals
+        return plan.batch, moving
+
+
+def _layout_check(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
+    """A function that tells whether its arguments have the types, devices, shapes and strides of `tensors`."""
+    try:
+        from torch._C._dynamo.guards import TensorGuards  # private, but five times as fast as Python
+
+        check = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+        if check(*tensors):
+            return check
+    except (ImportError, AttributeError, TypeError):
+        pass
+    layouts = _layouts(tensors)
+    return lambda *others: _layouts(others) == layouts
+
+
+def _layouts(tensors: Sequence[torch.Tensor]) -> list[Hashable]:
+    return [(tensor.dtype, tensor.device, tensor.shape, tensor.stride()) for tensor in tensors]

@@ -16,7 +16,7 @@ def to_bf16(value: Value, nudge: Value | int | None = None) -> Value:
     if nudge is None:
         nudge = ((bits >> 16) & 1) + 0x7FFF
     # A NaN's bits can carry into the sign, which would make it a zero.
-    return value.ne(value).choose(_BF16_NAN, (bits + nudge) >> 16).to("int16")
+    return (value != value).choose(_BF16_NAN, (bits + nudge) >> 16).to("int16")
 
 
 def split_bf16(value: Value) -> tuple[Value, Value]:
@@ -27,7 +27,7 @@ def split_bf16(value: Value) -> tuple[Value, Value]:
 def join_bf16(rounded: Value, correction: Value) -> Value:
     # A weight that the user zeroed keeps its old correction, and stepping down from zero gives a NaN.
     exact = (rounded.view("int32") + correction.to("int32")).view("float32")
-    return rounded.eq(0).choose(rounded, exact)
+    return (rounded == 0).choose(rounded, exact)
 
 
 def noise(position: Value, seed: Value) -> Value:

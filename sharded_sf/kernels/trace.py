@@ -85,7 +85,8 @@ class Value:
     __and__, __or__, __xor__ = _operator("and"), _operator("or"), _operator("xor")
     __lshift__, __rshift__ = _operator("shl"), _operator("shr")  # >> keeps the sign
     __lt__, __gt__ = _operator("lt", result="bool"), _operator("lt", swap=True, result="bool")
-    eq, ne = _operator("eq", result="bool"), _operator("ne", result="bool")
+    __eq__ = _operator("eq", result="bool")  # type: ignore[assignment]
+    __ne__ = _operator("ne", result="bool")  # type: ignore[assignment]
 
     def __neg__(self) -> Value:
         return self * -1

@@ -1,7 +1,17 @@
-"""The optimizers: their state, modes and storage, and what they need from an engine."""
+"""The optimizers: their state, modes and storage, and how they find and follow their model."""
 
-from sharded_sf.optim.schedule_free import RefinedSFAdamW, averaged
+from sharded_sf.optim.adamw import RefinedSFAdamW
+from sharded_sf.optim.schedule_free import ScheduleFree, averaged, unaveraged
 from sharded_sf.optim.sophia import Sophia, SophiaGPlus, estimating_hessian
 from sharded_sf.optim.stable_adamw import StableAdamW
 
-__all__ = ["RefinedSFAdamW", "Sophia", "SophiaGPlus", "StableAdamW", "averaged", "estimating_hessian"]
+__all__ = [
+    "RefinedSFAdamW",
+    "ScheduleFree",
+    "Sophia",
+    "SophiaGPlus",
+    "StableAdamW",
+    "averaged",
+    "estimating_hessian",
+    "unaveraged",
+]

@@ -11,15 +11,20 @@ import numpy as np
 import torch
 from torch.distributed.tensor import DTensor
 from torch.optim.optimizer import ParamsT
-from torch.utils.weak import WeakIdKeyDictionary
 
+from sharded_sf.engines.base import Engine
+from sharded_sf.engines.fsdp1 import fit_state_dicts
+from sharded_sf.engines.replicated import is_flattened
+from sharded_sf.engines.wrappers import parameters_of
 from sharded_sf.kernels import Launcher, Run
 from sharded_sf.kernels.element import Function
 from sharded_sf.kernels.table import upload
 from sharded_sf.optim import state_dicts
-from sharded_sf.optim.engine import Engine, Shard
-from sharded_sf.optim.entries import Entry, local, new_slot
+from sharded_sf.optim.attachment import Attachment
+from sharded_sf.optim.entries import local, new_slot
 from sharded_sf.optim.hyperparameters import check_hyperparameters
+from sharded_sf.optim.saved_state import KernelState
+from sharded_sf.optim.search import ModelSearch
 from sharded_sf.optim.work import Cohort, Work, describe, with_gradients
 
 Advance = tuple[Mapping[str, Any], Mapping[str, float]]  # a cohort's new counters, and its step's scalars
@@ -29,13 +34,38 @@ class KernelOptimizer(torch.optim.Optimizer):
     """An optimizer whose step is a function of one element. Subclasses give `_slots` and `_update`."""
 
     COUNTERS: ClassVar[dict[str, Any]] = {"step": 0}  # each entry's own, on the host, as they start
-    engine: Engine | None  # set by `attach`
-    _shards: dict[torch.Tensor, Shard]
 
     def __init__(self, params: ParamsT, defaults: dict[str, Any]) -> None:
         check_hyperparameters(defaults)
-        self._start_detached([])
+        self._start_detached()
         super().__init__(params, defaults)
+        self._meet_the_stack()
+
+    def _start_detached(self) -> None:
+        self.attachment, self.search = Attachment(), ModelSearch(self)
+        self._launcher = Launcher()
+        self._grad_scale = 1.0
+        self._copies: Mapping[torch.Tensor, torch.Tensor] = {}
+        self._needs_engine: bool | None = None  # None until a step has checked the weights
+
+    def _meet_the_stack(self) -> None:
+        fit_state_dicts(self)
+        self.search.start()
+
+    def __del__(self) -> None:
+        if "search" in vars(self):  # not in a stack's wrapper that subclasses us
+            self.search.outlive_optimizer()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "given": [p for p in parameters_of(self) if p in self.search.given]}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        given = state.pop("given", None)  # only in a copy; `load_state_dict` comes here too
+        super().__setstate__(state)
+        if given is not None:
+            self._start_detached()
+            self.search.given.update((param, True) for param in given)
+            self._meet_the_stack()
 
     def _slots(self, group: Mapping[str, Any], dtype: torch.dtype) -> dict[str, torch.dtype]:
         """The state that a weight of this type has in this group. It starts as zeros."""
@@ -45,19 +75,7 @@ class KernelOptimizer(torch.optim.Optimizer):
         """Step, through `_launch`."""
         raise NotImplementedError
 
-    def check_can_step(self) -> None:
-        """Raise if a step would be wrong now."""
-
-    def _export(self, entries: list[Entry]) -> list[dict[str, Any]]:
-        """The entries as `state_dict()` shows them."""
-        return [entry.state for entry in entries]
-
-    def _import(self, param: torch.Tensor, saved: dict[str, Any], group: dict[str, Any]) -> dict[str, Any]:
-        """A state entry made from one of a `state_dict()`, whose group is `group`. Changes nothing."""
-        return state_dicts.copy_entry(self, param, saved, self._slots(group, param.dtype))
-
-    def _loaded(self) -> None:
-        """Called when `load_state_dict` has replaced the state."""
+    # Groups and state.
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if self.engine is not None and self.engine.owns_groups:
@@ -68,9 +86,9 @@ class KernelOptimizer(torch.optim.Optimizer):
         except (TypeError, ValueError):
             self.param_groups.pop()
             raise
-        self._given.update((param, True) for param in param_group["params"])
-        if self.engine is not None:
-            self.bind(self.engine)
+        self.search.given.update((param, True) for param in param_group["params"])
+        if self.state:  # training has begun, and the new weights may be in another module
+            self.search.start()
 
     def _check_group(self, group: dict[str, Any]) -> None:
         check_hyperparameters(group)
@@ -80,17 +98,21 @@ class KernelOptimizer(torch.optim.Optimizer):
             if param.is_complex():
                 raise TypeError(f"{describe(param, group)} is complex; only real parameters are supported")
 
-    @torch.compiler.disable
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        if not self.state and closure is None and self._is_probe():
-            return self._allocate_trainable()
-        self.check_can_step()
-        with torch.enable_grad():
-            loss = closure() if closure else None
-        with torch.no_grad():
-            for work in self._gather():
-                self._update(work)
-        return loss
+    def allocate(self, param: torch.Tensor, group: Mapping[str, Any]) -> None:
+        """Give a parameter whatever state it lacks."""
+        slots, state = self._slots(group, param.dtype), self.state[param]
+        with torch.inference_mode(False):
+            state.update({slot: new_slot(param, dtype) for slot, dtype in slots.items() if slot not in state})
+        state.update({name: start for name, start in self.COUNTERS.items() if name not in state})
+
+    def allocate_all(self, engine: Engine) -> None:
+        for shard in engine.shards():
+            if shard.tensor.requires_grad and shard.group is not None:
+                self.allocate(shard.tensor, self.param_groups[shard.group])
+
+    def saved_state(self) -> KernelState:
+        """The state as saves see it. `state_dict()` and checkpoints both go through this."""
+        return KernelState(self)
 
     def state_dict(self) -> dict[str, Any]:
         with self.register_state_dict_post_hook(state_dicts.export_entries, prepend=True):
@@ -101,39 +123,84 @@ class KernelOptimizer(torch.optim.Optimizer):
         with state_dicts.importing_entries(self):
             super().load_state_dict(state_dict)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {
-            **super().__getstate__(),
-            "given": [param for param in self._params() if param in self._given],
-        }
+    # The model and its engine.
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        if "given" in state:  # a copy; `load_state_dict` comes here too
-            self._start_detached(state.pop("given"))
-        super().__setstate__(state)
+    @property
+    def engine(self) -> Engine | None:
+        return self.attachment.engine
 
-    def bind(self, engine: Engine) -> None:
-        """The optimizer's half of `attach`."""
-        shards = engine.shards()
-        wanted = [shard for shard in shards if shard.tensor.requires_grad and shard.group is not None]
-        for shard in wanted:
-            self.allocate(shard.tensor, self.param_groups[shard.group or 0])
-        self.engine, self._shards = engine, {shard.tensor: shard for shard in shards}
+    def add_model(self, model: torch.nn.Module) -> None:
+        """Take note of a module that holds some of the weights."""
+        before = self.engine
+        self.attachment.add(model, self)
+        if self.engine and self.engine is not before:
+            self._launcher.forget()
+            if self.engine.owns_groups:  # ZeRO looks for state after its first group's step, and not again
+                self.allocate_all(self.engine)
+
+    def found_model(self, model: torch.nn.Module) -> None:
+        """As `add_model`, for a module whose forward pass is about to begin."""
+        self.add_model(model)
+
+    def set_following(self, follow: bool) -> None:
+        """Say whether the weights are to switch whenever something looks. Without an average, they never do."""
+
+    def leave_model(self) -> None:
+        """Another optimizer trains the model from now on."""
+
+    def has_foreign_weights(self) -> bool:
+        """Whether an engine has put plain tensors of its own in the groups, as DeepSpeed does."""
+        params = parameters_of(self)
+        foreign = [param for param in params if param not in self.search.given and not isinstance(param, DTensor)]
+        return not params or bool(foreign and not (self.engine and set(self.engine.module.parameters()) >= {*foreign}))
+
+    def lacks_engine(self) -> bool:
+        """Whether the weights are spread over ranks in a way that is not yet known."""
+        if self.engine is not None or self._needs_engine is False:
+            return False
+        return self.has_foreign_weights() or any(isinstance(p, DTensor) or is_flattened(p) for p in parameters_of(self))
+
+    def require_engine(self, action: str) -> None:
+        if self.lacks_engine():
+            raise _attach_needed(action)
+
+    def _check_weights(self) -> None:
+        """Raise if the weights are not the ones that the state and the engine are for."""
+        self.attachment.refresh(self)
         self._launcher.forget()
+        if not (self.engine and self.engine.owns_groups):
+            if self.has_foreign_weights():
+                raise _attach_needed("step()")
+            params = set(parameters_of(self))
+            orphans = (state.get("step") and param not in params for param, state in self.state.items())
+            if any(param not in self.search.given for param in params) and any(orphans):
+                raise _weights_replaced()
+        self._needs_engine = self.lacks_engine()
 
-    def allocate(self, param: torch.Tensor, group: Mapping[str, Any]) -> None:
-        """Give a parameter whatever state it lacks."""
-        slots, state = self._slots(group, param.dtype), self.state[param]
-        with torch.inference_mode(False):
-            state.update({slot: new_slot(param, dtype) for slot, dtype in slots.items() if slot not in state})
-        state.update({name: start for name, start in self.COUNTERS.items() if name not in state})
+    # The step.
 
-    def clear(self, param: torch.Tensor) -> None:
-        """Put a parameter's state back to how `allocate` made it."""
-        state = self.state[param]
-        for slot in state.keys() - self.COUNTERS.keys():
-            local(state[slot]).zero_()
-        state.update(self.COUNTERS)
+    @torch.compiler.disable
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        if closure is None and self._is_probe():
+            return self._allocate_for_gradients()
+        with torch.enable_grad():
+            loss = closure() if closure else None
+        if self.search.is_on or self._needs_engine is None:
+            self.search.finish_at_step()
+            self._check_weights()
+        self.prepare_step()
+        with torch.no_grad():
+            works = self._gather()
+            for work in works:
+                self._update(work)
+        if not works and self.engine and not self.engine.sharded:
+            self.engine.check_unchanged()
+            if set(self.engine.module.parameters()).isdisjoint(parameters_of(self)):
+                raise _weights_replaced()
+        return loss
+
+    def prepare_step(self) -> None:
+        """Raise if a step would be wrong now."""
 
     @contextmanager
     def fusing(self, grad_scale: float, copies: Mapping[torch.Tensor, torch.Tensor]) -> Iterator[None]:
@@ -144,42 +211,21 @@ class KernelOptimizer(torch.optim.Optimizer):
         finally:
             self._grad_scale, self._copies = 1.0, {}
 
-    def _start_detached(self, given: list[torch.Tensor]) -> None:
-        self.engine, self._shards = None, {}
-        self._given = WeakIdKeyDictionary((param, True) for param in given)
-        self._launcher = Launcher()
-        self._grad_scale, self._copies = 1.0, {}
-
-    def _params(self) -> list[torch.Tensor]:
-        return [param for group in self.param_groups for param in group["params"]]
-
-    def _entries(self) -> list[Entry]:
-        return [Entry(param, state) for param, state in self.state.items() if state]
-
-    def _require_attach(self, action: str) -> None:
-        if self.engine is not None:
-            return
-        params = self._params()
-        flattened = ("_is_flat_param", "_fsdp_flattened")
-        if not params or any(
-            param not in self._given or isinstance(param, DTensor) or any(hasattr(param, a) for a in flattened)
-            for param in params
-        ):
-            raise RuntimeError(
-                f"an engine holds this optimizer's weights, so {action} needs sharded_sf.attach(model, optimizer). "
-                "Call it once, on every rank, with what the engine returned."
-            )
-
     def _is_probe(self) -> bool:
-        """Whether this is the step with lr 0 and zero gradients by which `get_state_dict` makes state appear."""
-        if any(group["lr"] for group in self.param_groups):
-            return False
-        # Not ZeRO's partitions: one rank's can have no gradient in a real step, and t must not differ between ranks.
-        params = [param for param in self._params() if param in self._given or isinstance(param, DTensor)]
-        grads = [param.grad for param in params if param.grad is not None]
-        return bool(grads) and not any(grad.is_sparse or local(grad).any() for grad in grads)
+        """Whether this is a step on zero gradients that is only meant to make state appear.
 
-    def _allocate_trainable(self) -> None:
+        torch.distributed.checkpoint takes one at lr 0, and DeepSpeed's stage 0 one at the real rate as it starts.
+        """
+        has_rate = any(group["lr"] for group in self.param_groups)
+        # Under ZeRO, one rank's gradient can be zero in a real step, and t must not differ between ranks.
+        if (has_rate and self.state) or (self.engine and self.engine.owns_groups):
+            return False
+        params = [param for param in parameters_of(self) if param.grad is not None]
+        if not params or any(map(self.state.get, params)) or (has_rate and not self.has_foreign_weights()):
+            return False
+        return not any(param.grad.is_sparse or local(param.grad).any() for param in params)
+
+    def _allocate_for_gradients(self) -> None:
         for group in self.param_groups:
             for param in group["params"]:
                 if param.grad is not None:
@@ -198,6 +244,7 @@ class KernelOptimizer(torch.optim.Optimizer):
             try:
                 columns = {slot: list(map(itemgetter(slot), states)) for slot in slots}
             except KeyError:
+                self._check_weights()
                 for param in params:
                     self.allocate(param, group)
                 columns = {slot: list(map(itemgetter(slot), states)) for slot in slots}
@@ -231,20 +278,27 @@ class KernelOptimizer(torch.optim.Optimizer):
         assert sums is not None
         shares = []
         for param in work.params:
-            shard = self._shards.get(param) if self.engine and self.engine.sharded else None
+            shard = self.attachment.shards.get(param) if self.engine and self.engine.sharded else None
             sizes = [math.prod(span.piece.shape) for span in shard.spans] if shard else [param.numel()]
             shares += [1 / max(1, size) / (shard.replicas if shard else 1) for size in sizes]
         means = sums * upload(np.array(shares, dtype=str(sums.dtype).removeprefix("torch.")), sums.device)
         return self.engine.total(means) if self.engine else means  # every rank lists the same pieces
 
     def _runs(self, param: torch.Tensor) -> list[Run]:
-        if param not in self._shards:
-            return [Run(0, local(param).numel(), 0)]
-        return [Run(span.offset, span.piece.numel, span.piece.position) for span in self._shards[param].spans]
+        if shard := self.attachment.shards.get(param):
+            return [Run(span.offset, span.piece.numel, span.piece.position) for span in shard.spans]
+        return [Run(0, local(param).numel(), 0)]
 
 
-def unwrap(optimizer: Any) -> Any:
-    """The optimizer inside Accelerate's and DeepSpeed's wrappers."""
-    while (inner := vars(optimizer).get("optimizer")) is not None:
-        optimizer = inner
-    return optimizer
+def _attach_needed(action: str) -> RuntimeError:
+    return RuntimeError(
+        f"an engine holds this optimizer's weights, and no forward pass has shown which, so {action} needs "
+        "sharded_sf.attach(model, optimizer). Call it once, on every rank, with the model that the engine returned."
+    )
+
+
+def _weights_replaced() -> RuntimeError:
+    return RuntimeError(
+        "the model's parameters were replaced after the optimizer had state for them, as by FSDP or by "
+        "load_state_dict(assign=True), and that state would be lost. Make the optimizer, or load it, afterwards."
+    )

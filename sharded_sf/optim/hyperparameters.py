@@ -31,6 +31,10 @@ _LIMITS: dict[str, Limit] = {
 }
 
 
+class Default(float):
+    """An option's default in a signature, which can be told from the same number given on purpose."""
+
+
 def check_hyperparameters(group: Mapping[str, Any]) -> None:
     for name, (allows, wanted) in _LIMITS.items():
         try:

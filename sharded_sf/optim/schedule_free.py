@@ -1,140 +1,215 @@
-"""Refined Schedule-Free AdamW: its options, its two modes, and the check after a resume."""
+"""What all Schedule-Free optimizers share: the average, and the ways in which a user asks for x or y."""
 
-import traceback
-import warnings
+import logging
+import sys
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any, ClassVar
 
 import torch
+import torch.distributed as dist
 import xxhash
 from torch.optim.optimizer import ParamsT
 
-from sharded_sf.optim import state_dicts
-from sharded_sf.optim.base import Advance, KernelOptimizer, unwrap
-from sharded_sf.optim.entries import Entry, Tensors, real_dtype
-from sharded_sf.optim.storage import STORAGES, Lean
+from sharded_sf.engines.names import bare_module
+from sharded_sf.engines.wrappers import checked_optimizers_in, parameters_of
+from sharded_sf.optim import successors
+from sharded_sf.optim.base import Advance, KernelOptimizer
+from sharded_sf.optim.entries import Entry
+from sharded_sf.optim.hooks import ModelHooks
+from sharded_sf.optim.hyperparameters import Default, check_hyperparameters
+from sharded_sf.optim.modes import Modes
+from sharded_sf.optim.saved_state import SAVE_NOTES, ScheduleFreeState
+from sharded_sf.optim.storage import STORAGES
 from sharded_sf.optim.work import Cohort, Work
-from sharded_sf.rules import schedule_free
+from sharded_sf.rules import averaging
+from sharded_sf.rules.adam import ADAM
+from sharded_sf.rules.direction import Direction
+from sharded_sf.rules.points import Point
 
 
-class RefinedSFAdamW(KernelOptimizer):
-    """Refined Schedule-Free AdamW. The model trains at y, and is evaluated and shipped at the average x.
+class ScheduleFree(KernelOptimizer):
+    """The base of a Schedule-Free method. A subclass sets `DIRECTION`, and passes its options to this constructor.
 
-    Args:
-        params: parameters or groups, as for any torch optimizer.
-        lr: the learning rate. It needs no decay.
-        betas: β1 places y between z (0) and x (1); β2 is AdamW's.
-        eps: added to √v̂.
-        weight_decay: decoupled, as in AdamW, and taken at y.
-        warmup_steps: the steps over which the rate rises linearly.
-        decoupling_c: C. (1−β1)·C says how much faster than in the original method x follows z, and
-            5 to 20 works best. None is the original.
-        storage: "full" keeps z, x and v (16 bytes a parameter with its weight); "lean" takes 12, and
-            "compact" 8.
-        r, weight_lr_power: step t has the weight tʳ·γₜ^power in the average.
-        inner_momentum: above 0, z follows a moving average of the gradient, for 4 more bytes.
+    The averaging's own options are lr, betas, weight_decay, warmup_steps, decoupling_c, storage, r and
+    weight_lr_power, as `RefinedSFAdamW` describes them.
+
+    Attributes:
+        averaging_weight: the last step's c.
+        options_left_out: the options that the user did not give, and that a stack may fill in.
+        expects_decay: set it to True to hear nothing about a rate that decays.
     """
 
-    COUNTERS: ClassVar[dict[str, Any]] = schedule_free.Counters()._asdict()
-    _knows_caller = False
+    COUNTERS: ClassVar[dict[str, Any]] = averaging.Counters()._asdict()
+    DIRECTION: ClassVar[Direction]
 
-    def __init__(
-        self,
-        params: ParamsT,
-        lr: float = 2e-3,
-        betas: tuple[float, float] = (0.95, 0.99),
-        eps: float = 1e-8,
-        weight_decay: float = 0.0,
-        warmup_steps: int = 0,
-        decoupling_c: float | None = 100.0,
-        storage: str = "full",
-        *,
-        r: float = 0.0,
-        weight_lr_power: float = 2.0,
-        inner_momentum: float = 0.0,
-    ) -> None:
-        defaults = {
-            "lr": lr,
-            "betas": betas,
-            "eps": eps,
-            "weight_decay": weight_decay,
-            "warmup_steps": warmup_steps,
-            "decoupling_c": decoupling_c,
-            "storage": storage,
-            "r": r,
-            "weight_lr_power": weight_lr_power,
-            "inner_momentum": inner_momentum,
-        }
-        super().__init__(params, defaults)
-        self.storage = STORAGES[storage]()
-        self.averaging_weight = 0.0  # the last step's c
-        self._resumed = False  # whether the weights have yet to be checked against loaded state
+    def __init__(self, params: ParamsT, **options: Any) -> None:
+        self.options_left_out = {name for name, value in options.items() if isinstance(value, Default)}
+        options |= {name: float(options[name]) for name in self.options_left_out}
+        if self.DIRECTION is not ADAM:  # whose groups name no method
+            options["method"] = self.DIRECTION.method
+        check_hyperparameters(options)
+        self.averaging_weight, self.expects_decay = 0.0, False
+        self.modes, self._follow = Modes(STORAGES[options["storage"]](), {}), True
+        super().__init__(params, options)
+        for earlier in successors.averaging_over(parameters_of(self), besides=[self]):
+            earlier.hand_over()
+
+    def _meet_the_stack(self) -> None:
+        super()._meet_the_stack()
+        self.modes.state = self.state
+        self._hooks = ModelHooks(self.modes, self.search.start_if_incomplete)
+        self._has_left = False
+        self._last_rates: dict[int, float] = {}
+        successors.enrol(self)
+
+    def __del__(self) -> None:
+        if vars(self).get("_hooks") and not sys.is_finalizing():
+            assert self.engine is not None
+            if not self.engine.owns_groups:  # ZeRO's optimizer lives as long as its model
+                self.engine.switches_together = False  # each rank collects its garbage in its own time
+                self.hand_over()
+        super().__del__()
+
+    def __getstate__(self) -> dict[str, Any]:
+        self.look()  # a copy of the model will look too, and the two must agree in whichever order they are made
+        own = "modes", "averaging_weight", "options_left_out", "expects_decay", "_follow"
+        return super().__getstate__() | {name: getattr(self, name) for name in own}
+
+    # What the user calls.
 
     @property
     def training(self) -> bool:
-        """Whether the model holds y. The mode is kept in the groups, which every kind of save carries."""
-        return bool(self.param_groups[0]["train_mode"])
+        """False while `eval()` or `averaged` holds the weights at x."""
+        return self.modes.held is not Point.X
 
     def train(self) -> None:
-        """Put y in the model."""
-        if self.engine is None and not self._knows_caller:
-            _refuse_bare_trainer()
-            self._knows_caller = True
-        self._switch(training=True)
+        """Put y in the model, and let it switch by itself again."""
+        if self._has_left:
+            self._return_to_model()
+        self._switch(Point.Y, hold=None)
 
     def eval(self) -> None:
-        """Put x in the model."""
-        self._switch(training=False)
+        """Put x in the model, and hold it there until `train()`."""
+        self._switch(Point.X, hold=Point.X)
 
     def restart_average(self) -> None:
         """Forget how long x has been averaged, for a new phase of training. Nothing else changes."""
-        for entry in self._entries():
-            entry.state["weight_sum"] = 0.0
+        for state in filter(None, self.state.values()):
+            state["weight_sum"] = 0.0
 
     def reset(self) -> None:
         """Start afresh from the weights as they are."""
-        training = self.training
-        self.forget_weights()
-        for entry in self._entries():
-            self.clear(entry.param)
-        self._set_mode(training)
+        self.saved_state().clear()
 
-    def settle(self) -> None:
-        """Take edits of the weights into the state, so that this run and one resumed from it stay alike."""
-        self._switch(self.training)
-        with torch.inference_mode(False), torch.no_grad():
-            if self.engine:
-                self.engine.release()
-            changed = self.storage.settle(self._started(), self.training)
-        if self._anywhere(changed):
-            with self.editing():
-                pass
-
-    def forget_weights(self) -> None:
-        """Go to train mode without a look at the weights, which the caller is about to overwrite."""
-        self._resumed = False
-        self.storage.parked.clear()
-        self._set_mode(training=True)
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        super().zero_grad(set_to_none)
+        self.modes.forget_zeroed_gradients()
 
     @contextmanager
-    def editing(self) -> Iterator[None]:
-        if self.engine:
-            with self.engine.editing():
-                yield
-        else:
-            with torch.inference_mode(False), torch.no_grad():
-                yield
-            torch.clear_autocast_cache()
+    def holding(self, point: Point) -> Iterator[None]:
+        """Inside, forward passes compute with `point`. Afterwards the mode is as it was."""
+        held = self.modes.held
+        back = held or self.modes.point or (Point.X if self._follow else Point.Y)
+        self._switch(point, hold=point)
+        try:
+            yield
+        except BaseException:
+            if self.engine and self.engine.switches_together:  # the others may not come, so leave it to the next pass
+                self.modes.hold(held)
+            else:
+                self._switch(back, hold=held)
+            raise
+        self._switch(back, hold=held)
+
+    def _switch(self, point: Point, hold: Point | None) -> None:
+        if point is not self.modes.shows and self.modes.started and not self._has_left:
+            if self.modes.point is None and self.search.is_on and self.lacks_engine():
+                pass  # just after a load. The first forward pass will show the engine, and switch.
+            else:
+                self.require_engine("eval()" if point is Point.X else "train()")
+                self.modes.show(point)
+        self.modes.hold(hold)
+
+    # Following the model.
+
+    @property
+    def follows_model(self) -> bool:
+        return bool(self._hooks)
+
+    @property
+    def is_averaging(self) -> bool:
+        return self.modes.started and not self._has_left
+
+    def own_weights(self) -> list[torch.Tensor]:
+        """The model's weights that this optimizer trains, whether or not an engine has replaced them in the groups."""
+        return [*self.search.given, *parameters_of(self)]
+
+    def add_model(self, model: torch.nn.Module, *, is_called: bool = False) -> None:
+        super().add_model(model)
+        self.modes.engine = self.engine
+        if self._follow and not self._has_left:
+            self._hooks.follow(model, is_called=is_called)
+
+    def found_model(self, model: torch.nn.Module) -> None:
+        self.add_model(model, is_called=True)
+        if self._follow or self.modes.point is None:  # hooks that are added now miss this pass
+            self.modes.before_forward(evaluating=not bare_module(model).training)
+
+    def set_following(self, follow: bool) -> None:
+        if self.follows_model and not follow:
+            self._switch(self.modes.held or Point.Y, hold=self.modes.held)
+            self._hooks.remove()
+        self._follow = follow
+        if follow:
+            for model in self.attachment.models:
+                self.add_model(model)
+
+    def look(self) -> None:
+        """Do as the model's hooks do when something reads the weights."""
+        if self.follows_model:
+            self.modes.look()
+
+    def hand_over(self) -> None:
+        """Leave x in the model, for whatever comes next."""
+        if self.follows_model:
+            self.modes.look()
+            self.leave_model()
+
+    def leave_model(self) -> None:
+        self._has_left = True
+        self._hooks.remove()
+        self.search.stop()
+        self.modes.stop_watching_gradients()
+
+    def _return_to_model(self) -> None:
+        for later in successors.averaging_over(self.own_weights(), besides=[self]):
+            later.hand_over()
+        self._has_left = False
+        self.set_following(self._follow)
+        self.search.start()
+
+    def _check_weights(self) -> None:
+        is_first_step = self._needs_engine is None
+        super()._check_weights()
+        self.modes.engine = self.engine
+        successors.check_steps_again()
+        if not (is_first_step and self._follow):
+            return
+        if self.engine is None and any(isinstance(param, torch.nn.Parameter) for param in parameters_of(self)):
+            _mention(
+                "No module that holds the optimizer's weights has been called, so they will not show x by themselves. "
+                "Call sharded_sf.attach(model, optimizer), or evaluate and save inside sharded_sf.averaged(optimizer)."
+            )
+        elif self.engine and not self.modes.gradient_wanted:  # training calls only parts of the attached model
+            self.search.has_all = False
+            self.search.start()
+
+    # State, and the step.
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        if isinstance(param_group, dict):
-            param_group["train_mode"] = self.training if self.param_groups else True
         super().add_param_group(param_group)
-
-    def __getstate__(self) -> dict[str, Any]:
-        own = {name: getattr(self, name) for name in ("storage", "averaging_weight", "_resumed")}
-        return {**super().__getstate__(), **own}
+        param_group.update(SAVE_NOTES)
 
     def _check_group(self, group: dict[str, Any]) -> None:
         super()._check_group(group)
@@ -142,125 +217,80 @@ class RefinedSFAdamW(KernelOptimizer):
             raise ValueError("storage is one choice for the whole optimizer; a group cannot have its own")
 
     def _slots(self, group: Mapping[str, Any], dtype: torch.dtype) -> dict[str, torch.dtype]:
-        return self.storage.slots(dtype) | ({"m": real_dtype(dtype)} if group["inner_momentum"] else {})
+        return self.modes.storage.live_slots(dtype, self.DIRECTION.slots_for(group))
 
-    def check_can_step(self) -> None:
-        if not self.training:
-            raise RuntimeError("step() was called in eval mode, where the model holds x; call train() first")
-        if self._resumed:
-            # Not a switch: the backward pass is over, and the step will publish the weights.
-            with torch.no_grad():
-                if self._check_resume():
-                    warnings.warn("this gradient was taken at x: call train() after a load", stacklevel=2)
+    def allocate(self, param: torch.Tensor, group: Mapping[str, Any]) -> None:
+        super().allocate(param, group)
+        self.state[param].update(self.modes.storage.placeholders)
+
+    def saved_state(self) -> ScheduleFreeState:
+        return ScheduleFreeState(self)
+
+    def prepare_step(self) -> None:
+        if self._has_left:
+            raise RuntimeError(
+                "another optimizer has taken these weights over, so this one left x in them. Call train() to go on "
+                "with this one, or sharded_sf.attach(model, optimizer, follow=False) at the start to use both in turn."
+            )
+        self.modes.before_step(lambda: any(weight.grad is not None for weight in self.own_weights()))
 
     def _update(self, work: Work) -> None:
+        storage = self.modes.storage
         if any(cohort["step"] == 0 for cohort in work.cohorts):
             entries = [Entry(param, self.state[param]) for param in work.params]
-            self.storage.start([entry for entry in entries if not entry.state["step"]])
-        self._launch(self.storage.step, work, self._advance, by_piece=self.storage.stochastic)
+            storage.start([entry for entry in entries if not entry.state["step"]])
+        self._launch(storage.step_kernel(self.DIRECTION), work, self._advance, by_piece=storage.stochastic)
+        self.modes.after_step()
 
     def _advance(self, cohort: Cohort) -> Advance:
-        before = schedule_free.Counters(*[cohort[name] for name in self.COUNTERS])
-        counters, coefficients = schedule_free.advance(cohort.group, before)
-        self.averaging_weight = coefficients.c
+        group = cohort.group
+        if "initial_lr" in group and not self.expects_decay:  # it has a scheduler
+            self._mention_decay(group)
+        counters, rate, k = averaging.advance(group, averaging.Counters(*[cohort[name] for name in self.COUNTERS]))
+        self.averaging_weight = k.c
         seed = xxhash.xxh32_intdigest(counters.step.to_bytes(8, "little")) - 2**31
-        return counters._asdict(), {**coefficients._asdict(), "seed": seed}
+        direction = self.DIRECTION.coefficients(group, counters.step, rate)
+        return counters._asdict(), {**k._asdict(), **direction._asdict(), "seed": seed}
 
-    def _switch(self, training: bool) -> None:
-        if training == self.training and not self._resumed:
-            return
-        if training != self.training or self._started():
-            self._require_attach("train()" if training else "eval()")
-        with self.editing():
-            if self._resumed:
-                self._check_resume()
-            if training != self.training:
-                self.storage.switch(self._started(), self.training)
-                self._set_mode(training)
-
-    def _set_mode(self, training: bool) -> None:
-        for group in self.param_groups:
-            group["train_mode"] = training
-
-    def _started(self) -> list[Entry]:
-        """The entries that have taken a step. In the others, z = x = y = whatever the weight is."""
-        return [entry for entry in self._entries() if entry.state["step"]]
-
-    def _anywhere(self, flag: bool) -> bool:
-        return bool(self.engine.total(torch.tensor(float(flag)))) if self.engine else flag
-
-    def _check_resume(self) -> bool:
-        """A resume is no edit: the weights must be the loaded x or y, and become the one for this mode.
-
-        Returns whether any was the other one.
-        """
-        entries = self._started()
-        others = self.storage.unlike(entries, self.training)
-        if self._anywhere(bool(self.storage.unlike(others, not self.training))):
-            raise RuntimeError(
-                "the model's weights are neither the x nor the y of the optimizer state that was loaded, so "
-                "the two come from different saves. Load the model that was saved with this optimizer state."
+    def _mention_decay(self, group: dict[str, Any]) -> None:
+        last, self._last_rates[id(group)] = self._last_rates.get(id(group), 0.0), float(group["lr"])
+        if group["lr"] < last:
+            self.expects_decay = True
+            _mention(
+                f"A scheduler is lowering {type(self).__name__}'s rate from its own lr={float(group['initial_lr']):g}, "
+                "but Schedule-Free needs no decay. Under Trainer, callbacks=[sharded_sf.hf.ScheduleFreeCallback()] "
+                "keeps the rate constant, and passes on Trainer's learning_rate."
             )
-        self.storage.redraw(entries, self.training)
-        self._resumed = False
-        return bool(others)
-
-    def _export(self, entries: list[Entry]) -> list[dict[str, Any]]:
-        self.storage.start([entry for entry in entries if not entry.state["step"]])
-        # Until they are checked, the weights may be anything, and are no edits.
-        started = [] if self._resumed else self._started()
-        exported = self.storage.export(started, self.training)
-        shown = {entry.param: state for entry, state in zip(started, exported, strict=True)}
-        as_is = self.storage.with_y if isinstance(self.storage, Lean) else lambda entry: entry.state
-        return [shown.get(entry.param) or as_is(entry) for entry in entries]
-
-    def _import(self, param: torch.Tensor, saved: dict[str, Any], group: dict[str, Any]) -> dict[str, Any]:
-        real = real_dtype(param.dtype)
-        if group["storage"] != self.storage.name:
-            expected = STORAGES[group["storage"]].saved_slots(real)
-            theirs = state_dicts.copy_entry(self, param, saved, expected)
-            saved = saved | self.convert(theirs, group["storage"], saved["beta1"])
-        slots = {slot: dtype for slot, dtype in self._slots(group, param.dtype).items() if slot != "m"}
-        entry = state_dicts.copy_entry(self, param, saved, slots | ({"m": real} if "m" in saved else {}))
-        if isinstance(self.storage, Lean):
-            entry["y"] = state_dicts.copy_slot(param, "y", saved["y"], real, "cpu")
-        return entry
-
-    def _loaded(self) -> None:
-        self.storage.launcher.forget()
-        saved_y = [(entry, entry.state.pop("y")) for entry in self._entries() if "y" in entry.state]
-        self.storage.parked = {entry.param: y for entry, y in saved_y if entry.state["step"]}
-        self._resumed = True
-
-    def convert(self, slots: Tensors, storage: str, beta1: float) -> Tensors:
-        """The saved slots of this optimizer's storage, from those of another."""
-        return self.storage.encode(STORAGES[storage].decode(slots, beta1))
 
 
-def _refuse_bare_trainer() -> None:
-    """Hugging Face's Trainer calls `train()` before each batch, and `eval()` before no save."""
-    if any(frame.f_globals.get("__name__") == "transformers.trainer" for frame, _ in traceback.walk_stack(None)):
-        raise RuntimeError(
-            "by itself, Trainer would decay the rate and save y in place of x. "
-            "Give it callbacks=[sharded_sf.hf.ScheduleFreeCallback()]."
-        )
+def _mention(message: str) -> None:
+    if not dist.is_initialized() or dist.get_rank() == 0:
+        logging.getLogger(__name__).warning(message)
+
+
+def averaged(optimizer: Any) -> AbstractContextManager[None]:
+    """Inside this block the weights are x, whatever the model does. Afterwards the mode is as it was.
+
+    Evaluations and saves see x without it. It is for code that reads the parameters directly, evaluates with
+    gradients on, or looks on one rank alone under ZeRO or FSDP1. Every rank must enter the block.
+
+    Args:
+        optimizer: an optimizer, a stack's wrapper or container of them, or a list. Any without an average is ignored.
+    """
+    return _holding(optimizer, Point.X)
+
+
+def unaveraged(optimizer: Any) -> AbstractContextManager[None]:
+    """Inside this block forward passes compute with y, even in eval mode. It takes what `averaged` takes."""
+    return _holding(optimizer, Point.Y)
 
 
 @contextmanager
-def averaged(optimizer: Any) -> Iterator[None]:
-    """Inside, the model computes with x. Afterwards it is in the mode that it was in.
-
-    Takes the bare optimizer or a wrapped one, and does nothing for a baseline that has no average.
-    """
-    bare = unwrap(optimizer)
-    if not isinstance(bare, RefinedSFAdamW):
-        if hasattr(bare, "eval") or not isinstance(bare, torch.optim.Optimizer):
-            raise TypeError(f"averaged() takes an optimizer of sharded_sf, not a {type(bare).__name__}")
+def _holding(wrapper: Any, point: Point) -> Iterator[None]:
+    with ExitStack() as blocks:
+        for optimizer in checked_optimizers_in(wrapper):
+            if isinstance(optimizer, ScheduleFree):
+                blocks.enter_context(optimizer.holding(point))
+            elif hasattr(optimizer, "eval"):
+                raise TypeError(f"{type(optimizer).__name__} has modes of its own, and is not one of sharded_sf's")
         yield
-        return
-    restore = bare.train if bare.training else bare.eval
-    bare.eval()
-    try:
-        yield
-    finally:
-        restore()

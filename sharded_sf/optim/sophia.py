@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch.optim.optimizer import ParamsT
 
+from sharded_sf.engines.wrappers import unwrap
 from sharded_sf.kernels import Element, Value
-from sharded_sf.optim.base import Advance, KernelOptimizer, unwrap
+from sharded_sf.optim.base import Advance, KernelOptimizer
 from sharded_sf.optim.entries import local, real_dtype
 from sharded_sf.optim.weights import correction_slot, load_gradient, load_weight, store_weight
 from sharded_sf.optim.work import Cohort, Work
@@ -142,9 +143,9 @@ def estimating_hessian(optimizer: Any) -> Iterator[None]:
     bare = unwrap(optimizer)
     if not isinstance(bare, Sophia):
         raise TypeError(f"estimating_hessian() takes Sophia or SophiaGPlus, not {type(bare).__name__}")
-    bare._require_attach("estimating_hessian()")
+    bare.require_engine("estimating_hessian()")
     bare._require_batch_size()
-    with bare.engine.off_the_record() if bare.engine else nullcontext():
+    with bare.engine.uncounted_step() if bare.engine else nullcontext():
         bare.estimating = True
         try:
             yield

@@ -8,7 +8,7 @@ from torch.optim.optimizer import ParamsT
 
 from sharded_sf.kernels import Element
 from sharded_sf.optim.base import Advance, KernelOptimizer
-from sharded_sf.optim.entries import local, real_dtype
+from sharded_sf.optim.entries import real_dtype
 from sharded_sf.optim.weights import correction_slot, load_gradient, load_weight, store_weight
 from sharded_sf.optim.work import Cohort, Work
 from sharded_sf.rules import stable_adamw
@@ -27,7 +27,7 @@ def _step(e: Element) -> None:
 
 
 class StableAdamW(KernelOptimizer):
-    """AdamW that lowers a tensor's rate when its gradient outgrows v. Under sharding it needs `attach`."""
+    """AdamW that lowers a tensor's rate when its gradient outgrows v."""
 
     def __init__(
         self,
@@ -42,13 +42,8 @@ class StableAdamW(KernelOptimizer):
     def _slots(self, group: Mapping[str, Any], dtype: torch.dtype) -> dict[str, torch.dtype]:
         return {"m": real_dtype(dtype), "v": real_dtype(dtype), **correction_slot(dtype, "StableAdamW")}
 
-    def check_can_step(self) -> None:
-        try:
-            self._require_attach("a mean over each whole tensor")
-        except RuntimeError:
-            # ZeRO-0 steps once with zero gradients while it starts, before anyone could attach.
-            if self.state or any(p.grad is not None and local(p.grad).any() for p in self._params()):
-                raise
+    def prepare_step(self) -> None:
+        self.require_engine("a mean over each whole tensor")
 
     def _update(self, work: Work) -> None:
         sums = self._launch(_measure, work, lambda cohort: ({}, self._advance(cohort)[1]), by_piece=True)

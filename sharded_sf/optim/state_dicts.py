@@ -1,54 +1,63 @@
 """`state_dict()` and `load_state_dict()`, as hooks inside torch's own, so that users' hooks see the real thing."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.distributed.tensor import DTensor, distribute_tensor
 
-from sharded_sf.optim.entries import local, new_slot
-from sharded_sf.optim.flattened import is_flattened, narrow, widen
+from sharded_sf.optim.entries import Entry, Tensors, local
 from sharded_sf.optim.hyperparameters import check_hyperparameters
+from sharded_sf.optim.saved_state import Incoming
 from sharded_sf.optim.work import describe
 
-if TYPE_CHECKING:
-    from sharded_sf.optim.base import KernelOptimizer
 
-# Which of a group's parameters have been stepped. `set_state_dict` drops the state of frozen ones in silence.
-_STEPPED = "stepped"
+class _CheckedEntry(NamedTuple):
+    incoming: Incoming
+    slots: Tensors
+    storage: str
 
 
 def export_entries(optimizer: Any, state_dict: dict[str, Any]) -> None:
-    entries = optimizer._entries()
+    saved_state = optimizer.saved_state()
+    entries = [Entry(param, state) for param, state in optimizer.state.items() if state]
     with torch.inference_mode(False), torch.no_grad():
-        shown = dict(zip((id(entry.state) for entry in entries), optimizer._export(entries), strict=True))
-        shown |= {id(state): widen(shown[id(state)]) for param, state in entries if is_flattened(param)}
+        shown = dict(zip((id(entry.state) for entry in entries), saved_state.export(entries), strict=True))
     state = state_dict["state"] = {key: shown[id(entry)] for key, entry in state_dict["state"].items() if entry}
     for group in state_dict["param_groups"]:
-        group[_STEPPED] = [i for i, key in enumerate(group["params"]) if key in state and state[key]["step"]]
+        saved_state.annotate(group, [i for i, key in enumerate(group["params"]) if key in state and state[key]["step"]])
 
 
 @contextmanager
-def importing_entries(optimizer: KernelOptimizer) -> Iterator[None]:
+def importing_entries(optimizer: Any) -> Iterator[None]:
     """Take the entries out of the hands of `load_state_dict`, which would cast them to the weights' type."""
-    entries: dict[torch.Tensor, dict[str, Any]] = {}
+    saved_state = optimizer.saved_state()
+    checked: list[_CheckedEntry] = []
+    filled_in_place: dict[torch.Tensor, Tensors] = {}  # as dcp.load does; copying these would double the memory
 
     def take(_: Any, state_dict: dict[str, Any]) -> dict[str, Any]:
-        groups = [dict(group) for group in state_dict["param_groups"]]
-        if [len(group["params"]) for group in groups] != [len(g["params"]) for g in optimizer.param_groups]:
+        pairs = list(zip(state_dict["param_groups"], optimizer.param_groups, strict=False))
+        sizes = [
+            [len(group["params"]) for group in one] for one in (state_dict["param_groups"], optimizer.param_groups)
+        ]
+        if sizes[0] != sizes[1]:
             return state_dict  # torch has the error for this
-        for saved, live in zip(groups, optimizer.param_groups, strict=True):
-            entries.update(_read_group(optimizer, state_dict["state"], saved, live))
-            saved.update({name: live[name] for name in ("storage",) if name in live})
+        groups = [saved_state.adopt_group(_checked_group(optimizer, saved), live) for saved, live in pairs]
+        for number, (saved, _) in enumerate(pairs):
+            checked.extend(_check_entries(optimizer, state_dict["state"], saved, number))
+        for (param, *_), slots, _ in checked:
+            live = optimizer.state.get(param, {})
+            filled_in_place[param] = {slot: tensor for slot, tensor in slots.items() if tensor is live.get(slot)}
+        if not any(filled_in_place.values()):
+            saved_state.before_state_dict_load()
         return {"state": {}, "param_groups": groups}
 
     def put(_: Any) -> None:
-        optimizer.state.update(entries)
-        optimizer._launcher.forget()
-        optimizer._loaded()
+        optimizer.state.update(filled_in_place)
+        with saved_state.loading([entry.incoming for entry in checked], with_weights=False):
+            for (param, *_), slots, storage in checked:
+                saved_state.write(param, 0, {slot: _flat(tensor, param) for slot, tensor in slots.items()}, storage)
 
     with (
         optimizer.register_load_state_dict_pre_hook(take),
@@ -57,65 +66,62 @@ def importing_entries(optimizer: KernelOptimizer) -> Iterator[None]:
         yield
 
 
-def _read_group(
-    optimizer: KernelOptimizer, state: Mapping[Any, Any], saved: dict[str, Any], live: dict[str, Any]
-) -> Iterator[tuple[torch.Tensor, dict[str, Any]]]:
+def _checked_group(optimizer: Any, saved: dict[str, Any]) -> dict[str, Any]:
     if missing := [name for name in optimizer.defaults if name not in saved and name != "differentiable"]:
         raise ValueError(
             f"this is not the state of a {type(optimizer).__name__}: its groups lack {', '.join(missing)}. "
             "`sharded-sf import` converts the checkpoints of AdamW and schedulefree."
         )
     check_hyperparameters(saved)
-    stepped = set(saved.pop(_STEPPED, ()))
+    return saved
+
+
+def _check_entries(
+    optimizer: Any, state: Mapping[Any, Any], saved: dict[str, Any], number: int
+) -> Iterator[_CheckedEntry]:
+    live = optimizer.param_groups[number]
+    # torch.distributed.checkpoint drops the state of frozen weights. That is harmless if the model holds their x.
+    may_hold_y = set(saved.get("stepped") or ()) if saved.get("train_mode") else set()
     for index, (key, param) in enumerate(zip(saved["params"], live["params"], strict=True)):
-        if is_flattened(param) and not param.numel():
-            continue  # for a weight of which this rank holds nothing, FSDP1 passes the live entry, not the saved one
         try:
             if state.get(key):
-                with torch.inference_mode(False), torch.no_grad():
-                    entry = optimizer._import(
-                        param, narrow(state[key], saved) if is_flattened(param) else state[key], saved
-                    )
-                yield param, entry
-            elif index in stepped and not param.requires_grad:
+                yield _check_entry(optimizer, param, state[key], saved, number)
+            elif index in may_hold_y and not param.requires_grad and param.numel():
                 raise ValueError(
-                    "it was trained, but its state is missing. torch.distributed.checkpoint leaves out "
-                    "frozen parameters: load first, and freeze afterwards."
+                    "it was trained, but its state is missing, and the model was saved at y. "
+                    "torch.distributed.checkpoint leaves out frozen parameters: load first, and freeze afterwards."
                 )
         except ValueError as error:
             raise ValueError(f"cannot load {describe(param, live)}: {error}") from None
 
 
-def copy_entry(
-    optimizer: KernelOptimizer,
-    param: torch.Tensor,
-    saved: Mapping[str, Any],
-    slots: Mapping[str, torch.dtype],
-) -> dict[str, Any]:
-    """The saved counters, and the saved slots in the layout of `param`."""
-    if missing := [name for name in (*optimizer.COUNTERS, *slots) if name not in saved and name != "correction"]:
+def _check_entry(
+    optimizer: Any, param: torch.Tensor, entry: Mapping[str, Any], group: dict[str, Any], number: int
+) -> _CheckedEntry:
+    # For a key that only the live state has, torch's flattened state dicts give an empty dict.
+    entry = {name: value for name, value in entry.items() if not isinstance(value, dict | None)}
+    dtypes = optimizer.saved_state().expected_slots(param, group, entry)
+    if missing := [name for name in (*optimizer.COUNTERS, *dtypes) if name not in entry]:
         raise ValueError(f"its state lacks {', '.join(missing)}")
-    entry = {name: type(start)(saved[name]) for name, start in optimizer.COUNTERS.items()}
-    live = optimizer.state.get(param, {})
-    for slot, dtype in slots.items():
-        if slot not in saved:
-            entry[slot] = new_slot(param, dtype)
-        elif saved[slot] is live.get(slot):  # filled in place, as dcp.load does
-            entry[slot] = saved[slot]
-        else:
-            entry[slot] = copy_slot(param, slot, saved[slot], dtype)
-    return entry
+    for slot, dtype in dtypes.items():
+        if entry[slot].shape != param.shape:
+            raise ValueError(f"{slot} has shape {tuple(entry[slot].shape)}")
+        if not _keeps_every_bit(local(entry[slot]), dtype):
+            raise ValueError(f"{slot} is {entry[slot].dtype}, but was saved as {dtype}: something has cast the state")
+    counters = {name: type(start)(entry[name]) for name, start in optimizer.COUNTERS.items()}
+    slots = {slot: entry[slot] for slot in dtypes}
+    return _CheckedEntry(Incoming(param, number, dtypes, counters), slots, group.get("storage", "plain"))
 
 
-def copy_slot(
-    param: torch.Tensor, slot: str, saved: torch.Tensor, dtype: torch.dtype, device: str | None = None
-) -> torch.Tensor:
-    if saved.dtype.itemsize < min(dtype.itemsize, 4) or saved.dtype.itemsize > 2 == dtype.itemsize:
-        raise ValueError(f"{slot} is {saved.dtype}, but was saved as {dtype}: something has cast the state")
-    if saved.shape != param.shape:
-        raise ValueError(f"{slot} has shape {tuple(saved.shape)}")
+def _keeps_every_bit(saved: torch.Tensor, dtype: torch.dtype) -> bool:
+    """Whether a slot of this type can have become `saved` without loss. FSDP1 carries 16-bit slots as fp32."""
+    if saved.dtype == dtype or dtype.itemsize > 2:
+        return saved.dtype.itemsize >= min(dtype.itemsize, 4)
+    return saved.dtype.itemsize > 2 and bool(((saved.to(dtype).to(saved.dtype) == saved) | saved.isnan()).all())
+
+
+def _flat(saved: torch.Tensor, param: torch.Tensor) -> torch.Tensor:
+    """This rank's elements of a saved slot, in row-major order."""
     if isinstance(param, DTensor) and not isinstance(saved, DTensor):
         saved = distribute_tensor(saved, param.device_mesh, param.placements, src_data_rank=None)
-    copy = new_slot(param, dtype, device)
-    local(copy).copy_(local(saved))
-    return copy
+    return local(saved).reshape(-1)

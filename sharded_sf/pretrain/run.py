@@ -11,8 +11,8 @@ import torch.nn.functional as F
 from accelerate import Accelerator
 
 import sharded_sf
-from sharded_sf.engines import engine_of
 from sharded_sf.optim import RefinedSFAdamW, Sophia
+from sharded_sf.optim.attach import engine_of
 from sharded_sf.optim.base import KernelOptimizer
 from sharded_sf.pretrain import cluster
 from sharded_sf.pretrain.config import TrainConfig
@@ -125,7 +125,7 @@ class Run:
     @contextlib.contextmanager
     def _evaluating(self, averaged: bool) -> Iterator[None]:
         self.parallel.model.eval()
-        with torch.no_grad(), sharded_sf.averaged(self.optimizer) if averaged else contextlib.nullcontext():
+        with torch.no_grad(), (sharded_sf.averaged if averaged else sharded_sf.unaveraged)(self.optimizer):
             yield
         self.parallel.model.train()
 

@@ -5,10 +5,25 @@ operation, with no fused multiply-add, and so gets the same bits. `z_share` is 1
 double precision and then rounded to the type of the arithmetic.
 """
 
+from enum import Enum
 from typing import Any
 
 # Compact storage keeps d·256 in fp16, which spans 5e-10 to 255 and so the steps of any network.
 COMPACT_D_SCALE = 256.0
+
+
+class Point(Enum):
+    """A point that the weights can show: y for training, or x for evaluating and saving."""
+
+    X = "x"
+    Y = "y"
+
+    @property
+    def other(self) -> "Point":
+        return Point.Y if self is Point.X else Point.X
+
+    def z_share(self, beta1: float) -> float:
+        return 1 - beta1 if self is Point.Y else 0.0
 
 
 def y_from_full(z: Any, x: Any, z_share: Any) -> Any:

@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 import torch
 
+from sharded_sf.engines.base import Engine, Shard
 from sharded_sf.optim import Sophia
-from sharded_sf.optim.engine import Engine, Shard
-from sharded_sf.optim.slots import Slots
+from sharded_sf.optim.saved_state import SavedState
 
 STATISTICS = {
     "update_rms": "update RMS",
@@ -52,7 +52,7 @@ class UpdateMeter:
     """Every rank must call each method."""
 
     def __init__(self, engine: Engine) -> None:
-        self._engine, self._slots = engine, Slots(engine)
+        self._engine, self._state = engine, SavedState(engine.optimizer)
         shards = engine.shards()
         layers = {layer_of(span.piece.name) for shard in shards for span in shard.spans}
         self._layers = sorted(layers, key=lambda name: re.sub(r"\d+", lambda digits: digits[0].zfill(9), name))
@@ -101,7 +101,7 @@ class UpdateMeter:
         return dict(zip(("parameters", "state_bytes"), totals.tolist(), strict=True))
 
     def _read(self, shard: Shard, chunk: _Chunk) -> torch.Tensor:
-        return self._slots.read(shard, "weight", chunk.start, chunk.stop)
+        return self._state.read(shard.tensor, "weight", chunk.start, chunk.stop)
 
     def _clipped(self, shard: Shard) -> torch.Tensor | None:
         optimizer = self._engine.optimizer

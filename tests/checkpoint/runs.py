@@ -5,7 +5,7 @@ import math
 import torch
 import torch.distributed as dist
 
-from sharded_sf.engines import engine_of
+from sharded_sf.optim.attach import engine_of
 from sharded_sf.optim.entries import local
 from tests.format.samples import assert_same_bits
 

@@ -10,7 +10,7 @@ from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
 
 import sharded_sf
 from sharded_sf import load_checkpoint, save_checkpoint
-from sharded_sf.engines import engine_of
+from sharded_sf.optim.attach import engine_of
 from tests.checkpoint.runs import (
     OPTIONS,
     assert_close,

@@ -12,14 +12,15 @@ from sharded_sf.kernels import gpu
 from sharded_sf.kernels.element import trace
 from sharded_sf.optim import stable_adamw
 from sharded_sf.optim.storage import Full, Lean, full
+from sharded_sf.rules.adam import ADAM
 
 FP32, BF16 = torch.float32, torch.bfloat16
 KERNELS = [
-    (Full.step, dict.fromkeys(["weight", "grad", "z", "x", "v"], FP32)),
-    (Full.step, dict.fromkeys(["weight", "grad", "z", "x", "v"], torch.float64)),
+    (Full.step_kernel(ADAM), dict.fromkeys(["weight", "grad", "z", "x", "v"], FP32)),
+    (Full.step_kernel(ADAM), dict.fromkeys(["weight", "grad", "z", "x", "v"], torch.float64)),
     (full._swap, {"weight": torch.float16, "z": FP32, "x": FP32}),
-    (Lean.step, {"weight": FP32, "grad": BF16, "d": FP32, "v": FP32, "copy": BF16}),
-    (Lean.step, {"weight": BF16, "grad": BF16, "d": torch.float16, "v": BF16, "correction": torch.int16}),
+    (Lean.step_kernel(ADAM), {"weight": FP32, "grad": BF16, "d": FP32, "v": FP32, "copy": BF16}),
+    (Lean.step_kernel(ADAM), {"weight": BF16, "grad": BF16, "d": torch.float16, "v": BF16, "correction": torch.int16}),
     (stable_adamw._step, dict.fromkeys(["weight", "grad", "m", "v"], FP32)),
     (fused._square, {"grad": BF16}),
 ]

@@ -114,7 +114,7 @@ def test_resume_is_bit_for_bit(storage, dtype, model_in_eval, state_in_eval, mod
     loads = [lambda: set_weights(params, saved_weights), lambda: resumed.load_state_dict(saved_state)]
     for load in loads if model_first else loads[::-1]:
         load()
-    assert resumed.training != state_in_eval
+    assert resumed.training, "a load leaves the mode as it was"
     for optimizer in unbroken, resumed:
         optimizer.train()
         train(optimizer, range(6, 12))
@@ -233,13 +233,13 @@ def test_state_dropped_for_a_frozen_parameter_is_noticed():
         optimizer.load_state_dict(saved)
 
 
-def test_a_gradient_taken_at_a_loaded_x_is_pointed_out():
+def test_a_gradient_taken_at_a_loaded_x_is_refused():
     params, optimizer = make(decoupling_c=None)
     train(optimizer, 5)
     x = x_of(optimizer)
     optimizer.load_state_dict(optimizer.state_dict())
     set_weights(params, x)
-    with pytest.warns(UserWarning, match=r"call train\(\)"):
+    with pytest.raises(RuntimeError, match=r"Call optimizer.train\(\)"):
         train(optimizer, 1)
 
 

@@ -142,7 +142,7 @@ def test_bf16_weights_keep_steps_below_their_spacing(storage):
     param.grad = torch.ones_like(param)
     for _ in range(2000):
         optimizer.step()
-    z = optimizer.storage.decode(optimizer.state_dict()["state"][0], 0.95)["z"]
+    z = optimizer.modes.storage.decode(optimizer.state_dict()["state"][0], 0.95)["z"]
     assert 1 - z.mean().item() == pytest.approx(0.02, rel=0.01)
 
 

@@ -32,7 +32,6 @@ def test_bytes_for_a_parameter(storage, dtype, expected):
         assert held_bytes(optimizer) == expected
         assert optimizer.state_dict()["state"][0].keys() == keys
     assert held_bytes(optimizer) == expected
-    assert not optimizer.storage.parked
 
 
 def test_rounding_leaves_the_global_generator_alone():

@@ -4,7 +4,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from sharded_sf.optim.base import unwrap
+from sharded_sf.engines.wrappers import unwrap
 from tests.stacks.language import accelerate_state
 from tests.stacks.trainers import arguments, trainer, zero_config
 

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from accelerate import Accelerator
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
-from sharded_sf.optim.base import unwrap
+from sharded_sf.engines.wrappers import unwrap
 from tests.format.samples import assert_same_bits
 from tests.stacks import test_batch_norm
 from tests.stacks.language import accelerate_state, batch, distance, loss_at, saved_weights, sequences, tiny_model

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 import sharded_sf
-from sharded_sf.optim.base import unwrap
+from sharded_sf.engines.wrappers import unwrap
 from tests.format.samples import assert_same_bits
 from tests.ranks import reset_accelerate
 from tests.stacks.language import (

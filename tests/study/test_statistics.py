@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import sharded_sf
-from sharded_sf.engines import engine_of
+from sharded_sf.optim.attach import engine_of
 from sharded_sf.study import statistics
 from sharded_sf.study.statistics import UpdateMeter, layer_of
 from tests.engines import SHAPES, Setup, slopes, start, two_groups

@@ -13,12 +13,13 @@ from sharded_sf.format.errors import CheckpointError, about, some_of
 from sharded_sf.format.manifest import LIVE_GROUP_KEYS, Manifest, TensorInfo
 from sharded_sf.format.parallel import JOB_BYTES, for_each, parts
 from sharded_sf.pieces import Piece
+from sharded_sf.rules.adam import ADAM
+from sharded_sf.rules.averaging import Counters
 from sharded_sf.rules.points import y_from_full
-from sharded_sf.rules.schedule_free import Counters
+from sharded_sf.rules.slots import POINT_SLOTS
 
 Group = dict[str, Any]
 
-_OUR_SLOTS = ("z", "x", "y", "d", "v", "m")
 _SCHEDULEFREE_BOOKKEEPING = ("k", "weight_sum", "lr_max", "scheduled_lr", "foreach")
 
 
@@ -33,6 +34,8 @@ State = tuple[dict[str, Slot], Counters]
 def translate(run: Run) -> Contents:
     first = run.groups[0]
     if {"decoupling_c", "storage"} <= first.keys():
+        if any("method" in group or group["storage"] != first["storage"] for group in run.groups):
+            raise CheckpointError(f"only {ADAM.method} can be imported, and all its groups must have one storage")
         storage, translate_group, translate_state = first["storage"], _our_group, _our_state
     elif {"k", "weight_sum", "train_mode", "warmup_steps", "betas"} <= first.keys():
         storage, translate_group, translate_state = "full", _schedulefree_group, _schedulefree_state
@@ -56,7 +59,7 @@ def translate(run: Run) -> Contents:
         )
     manifest = Manifest(
         ranks=run.ranks,
-        optimizer="RefinedSFAdamW",
+        optimizer=ADAM.method,
         storage=storage,
         groups=groups,
         engine=run.engine,
@@ -88,11 +91,12 @@ def _widened(values: Scattered, tensor: SavedTensor) -> Slot:
 
 
 def _our_group(group: Group) -> Group:
-    return {key: value for key, value in group.items() if key != "stepped"}  # a note of state_dict()'s own
+    return group
 
 
 def _our_state(tensor: SavedTensor, group: Group) -> State:
-    stored = {key: _state(tensor, key) for key in _OUR_SLOTS if key in tensor.state}
+    names = [slot.name for slot in (*POINT_SLOTS[group["storage"]], *ADAM.slots)]
+    stored = {key: _state(tensor, key) for key in names if key in tensor.state}
     counters = Counters(*(plain(tensor.state[key]) for key in Counters._fields))
     return {key: Slot(values.dtype, values.read) for key, values in stored.items()}, counters
 

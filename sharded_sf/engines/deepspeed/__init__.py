@@ -1,14 +1,12 @@
 """DeepSpeed. Only this package touches its private names, and `support` lists them."""
 
-import inspect
 from typing import Any
 
 import torch
 
 from sharded_sf.engines.deepspeed import stages, support
 from sharded_sf.engines.deepspeed.base import DeepSpeed
-from sharded_sf.engines.names import layers
-from sharded_sf.optim.base import unwrap
+from sharded_sf.engines.wrappers import optimizers_in
 
 _STAGES: dict[str, type[DeepSpeed]] = {
     "FP16_UnfusedOptimizer": stages.HalfStage0,
@@ -18,34 +16,34 @@ _STAGES: dict[str, type[DeepSpeed]] = {
 }
 
 
-def describe(model: torch.nn.Module, optimizer: Any) -> DeepSpeed | None:
-    """The DeepSpeed engine that trains `model`, if there is one."""
-    engine = _find_engine(model)
+def describe(model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> DeepSpeed | None:
+    """The DeepSpeed engine that `model` is, or holds, if there is one. The optimizer is bare."""
+    engine = find_engine(model)
     if engine is None:
-        if type(getattr(optimizer, "optimizer", None)).__name__ in _STAGES or type(optimizer).__name__ in _STAGES:
-            raise ValueError("the optimizer is DeepSpeed's, but this is not the model that its engine trains")
         return None
+    if optimizer not in optimizers_in(engine.optimizer):
+        raise swapped_optimizer(engine, type(optimizer).__name__)
     support.check_settings(engine)
-    wrapper, bare = engine.optimizer, unwrap(engine.optimizer)
-    if bare is not unwrap(optimizer):
-        raise TypeError(
-            f"DeepSpeed steps a {type(bare).__name__}, not the {type(unwrap(optimizer)).__name__} given here. With "
-            'CPU offload, set "zero_force_ds_cpu_optimizer": false; and use what the engine returned.'
-        )
+    wrapper = engine.optimizer
     # By exact name: ZenFlow's and SuperOffload's optimizers are subclasses, and step in their own ways.
-    stage = DeepSpeed if wrapper is bare else _STAGES.get(type(wrapper).__name__)
+    stage = DeepSpeed if wrapper is optimizer else _STAGES.get(type(wrapper).__name__)
     if stage is None:
         raise TypeError(f"sharded_sf does not support DeepSpeed's {type(wrapper).__name__}")
     support.check_names(engine)
-    return stage(engine, bare)
+    return stage(engine, optimizer)
 
 
-def _find_engine(model: torch.nn.Module) -> Any:
+def find_engine(model: torch.nn.Module) -> Any:
     from deepspeed import DeepSpeedEngine
 
-    candidates: list[Any] = list(layers(model))
-    # The only way from a bare model back to its engine is through the hook that the engine puts on it.
-    for hook in reversed(candidates[-1]._forward_pre_hooks.values()):
-        if inspect.isfunction(hook) and hook.__module__ == DeepSpeedEngine.__module__:
-            candidates.append(inspect.getclosurevars(hook).nonlocals.get("self"))
-    return next((found for found in candidates if isinstance(found, DeepSpeedEngine)), None)
+    return next((module for module in model.modules() if isinstance(module, DeepSpeedEngine)), None)
+
+
+def swapped_optimizer(engine: Any, given: str) -> TypeError:
+    stepping = " and ".join(type(optimizer).__name__ for optimizer in optimizers_in(engine.optimizer))
+    return TypeError(
+        f"DeepSpeed would train with {stepping or 'no optimizer'}, not with the {given} that was made for these "
+        'weights. With CPU offload, set "zero_force_ds_cpu_optimizer": false; leave out any other "optimizer" '
+        f"section; and give Trainer optimizer_cls_and_kwargs=(sharded_sf.{given}, {{...}}), since under DeepSpeed "
+        "it throws `optimizers=` away."
+    )

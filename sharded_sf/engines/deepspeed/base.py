@@ -1,18 +1,24 @@
 """What all of DeepSpeed's stages share. By itself, this is stage 0 in fp32."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
-from unittest.mock import patch
 
 import torch
 
-from sharded_sf.engines.deepspeed import hooks
+from sharded_sf.engines.deepspeed import methods
 from sharded_sf.engines.names import bare_module
 from sharded_sf.engines.replicated import Replicated
+from sharded_sf.kernels import Element, Launcher
 
 _PROGRESS = ("global_steps", "global_samples", "skipped_steps")
 _LOSS_SCALE = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
+
+
+def _take_loaded(e: Element) -> None:
+    """An element that was not loaded keeps the bits that only its master has."""
+    master, copy = e.load("master"), e.load("copy")
+    e.store("master", (copy == e.rounded("copy", master)).choose(master, copy))
 
 
 class DeepSpeed(Replicated):
@@ -21,6 +27,17 @@ class DeepSpeed(Replicated):
         self.engine = engine
         self.zero = engine.optimizer  # DeepSpeed's wrapper around the optimizer, if it has one
         self.owns_groups = self.zero is not optimizer
+
+    def gradient_holders(self, stepped: list[torch.Tensor]) -> list[torch.Tensor]:
+        return list(self.module.parameters())
+
+    def take_loaded_weights(self) -> None:
+        for master, copy in self.masters_and_copies():
+            Launcher().run(_take_loaded, {"master": [master.data], "copy": [copy.data]}, [{}])
+
+    def masters_and_copies(self) -> Iterable[tuple[torch.Tensor, torch.Tensor]]:
+        """Each master weight on this rank, with the model's copy of the same elements."""
+        return ()
 
     def adopt(self) -> None:
         stepped = {shard.tensor for shard in self.shards()}
@@ -31,10 +48,11 @@ class DeepSpeed(Replicated):
                     "lost. Load checkpoints after deepspeed.initialize or accelerator.prepare."
                 )
             del self.optimizer.state[param]
-        hooks.install(self.engine, self.optimizer)
+        methods.install(self.engine, self.optimizer, self._restart_from_model)
 
-    def took_weights_alone(self) -> None:
-        """Called after DeepSpeed has loaded a checkpoint without the optimizer's state."""
+    def _restart_from_model(self) -> None:
+        self.take_loaded_weights()  # in stage 0, DeepSpeed leaves the masters as they were
+        self.optimizer.reset()
 
     def counters(self) -> dict[str, Any]:
         counters = {name: getattr(self.engine, name) for name in _PROGRESS}
@@ -51,17 +69,16 @@ class DeepSpeed(Replicated):
                 setattr(scaler, name, saved["loss_scale"][name])
 
     @contextmanager
-    def off_the_record(self) -> Iterator[None]:
+    def uncounted_step(self) -> Iterator[None]:
         counters = self.counters()
+        unclipped = (self.zero, "clip_grad", 0.0) if self.owns_groups else (self.engine, "gradient_clipping", lambda: 0)
         with ExitStack() as restore:
             restore.callback(self.load_counters, counters)
             for name in "_global_grad_norm", "micro_steps":
                 restore.callback(setattr, self.engine, name, getattr(self.engine, name))
-            restore.enter_context(patch.object(self.engine, "lr_scheduler", None))
-            if not self.owns_groups:
-                restore.enter_context(patch.object(self.engine, "gradient_clipping", lambda: 0.0))
-            else:
-                restore.enter_context(patch.object(self.zero, "clip_grad", 0.0))
+            for owner, name, value in unclipped, (self.engine, "lr_scheduler", None):
+                restore.callback(setattr, owner, name, getattr(owner, name))
+                setattr(owner, name, value)
             yield
 
     def _dynamic_scaler(self) -> Any:

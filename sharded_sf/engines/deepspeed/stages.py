@@ -1,6 +1,7 @@
 """Where each of DeepSpeed's optimizer wrappers keeps the master weights, and how they reach the model."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from itertools import accumulate
 from typing import Any
@@ -8,9 +9,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from sharded_sf.engines.deepspeed import fused, hooks
+from sharded_sf.engines.base import Shard, Span
+from sharded_sf.engines.deepspeed import fused, methods
 from sharded_sf.engines.deepspeed.base import DeepSpeed
-from sharded_sf.optim.engine import Shard, Span
 from sharded_sf.pieces import Piece
 
 
@@ -29,19 +30,12 @@ class HalfStage0(DeepSpeed):
             param.data.copy_(master)
 
     def adopt(self) -> None:
-        # While it starts, DeepSpeed takes a step with zero gradients at the real rate. Take it back.
-        states = list(self.optimizer.state.values())
-        moments = [state[slot] for state in states for slot in state.keys() & {"m", "v"}]
-        only_that = not self.engine.global_steps and all(state["step"] == 1 for state in states)
-        if only_that and not any(moment.any() for moment in moments):
-            self.optimizer.state.clear()
-            self.zero.refresh_fp32_params()
         super().adopt()
         if self.engine.fp16_enabled():
-            hooks.scale_the_loss(self.engine)
+            methods.scale_the_loss(self.engine)
 
-    def took_weights_alone(self) -> None:
-        self.zero.refresh_fp32_params()  # in this stage DeepSpeed leaves the masters as they were
+    def masters_and_copies(self) -> Iterable[tuple[torch.Tensor, torch.Tensor]]:
+        return [(master, param) for _, param, master in self._pairs()]
 
     def _pairs(self) -> Iterable[tuple[int, torch.Tensor, torch.Tensor]]:
         for index, pair in enumerate(zip(self.zero.fp16_groups, self.zero.fp32_groups, strict=True)):
@@ -51,10 +45,15 @@ class HalfStage0(DeepSpeed):
 class FlatGroups(DeepSpeed):
     """Each group's weights lie end to end, and each rank has the master of an equal stretch."""
 
-    sharded = True
+    sharded = switches_together = True
 
     def publish(self) -> None:
         self.zero.update_lp_params()
+
+    def _own_partitions(self, groups: Iterable[Sequence[torch.Tensor]]) -> list[torch.Tensor]:
+        return [
+            parts[dist.get_rank(ranks)] for parts, ranks in zip(groups, self.zero.real_dp_process_group, strict=False)
+        ]
 
     def _partition(
         self, index: int, master: torch.Tensor, params: Sequence[torch.Tensor], offsets: Iterable[int]
@@ -79,6 +78,10 @@ class BF16Stage1(FlatGroups):
             for index, (master, params) in enumerate(groups)
         ]
 
+    def masters_and_copies(self) -> Iterable[tuple[torch.Tensor, torch.Tensor]]:
+        copies = self._own_partitions(self.zero.bf16_partitioned_groups)
+        return zip(self.zero.fp32_groups_flat_partition, copies, strict=True)
+
 
 class Stage1And2(FlatGroups):
     def shards(self) -> list[Shard]:
@@ -91,6 +94,10 @@ class Stage1And2(FlatGroups):
         )
         return [self._partition(index, *layout) for index, layout in enumerate(zip(*layouts, strict=True))]
 
+    def masters_and_copies(self) -> Iterable[tuple[torch.Tensor, torch.Tensor]]:
+        copies = self._own_partitions(self.zero.parallel_partitioned_bit16_groups)
+        return zip(self.zero.single_partition_of_fp32_groups, copies, strict=True)
+
     def fuse_step(self, wanted: bool) -> None:
         fused.install(self.zero, fused.stage_1_and_2_step if wanted else None)
 
@@ -98,7 +105,7 @@ class Stage1And2(FlatGroups):
 class Stage3(DeepSpeed):
     """Each weight is cut into equal parts. A rank's parts lie end to end in one master for each sub-group."""
 
-    sharded = True
+    sharded = switches_together = True
 
     def shards(self) -> list[Shard]:
         zero, names = self.zero, self.names().parameters
@@ -112,6 +119,18 @@ class Stage3(DeepSpeed):
     def shard(self, tensor: torch.Tensor, name: str) -> Shard:
         part = getattr(tensor, "ds_tensor", None)
         return super().shard(tensor, name) if part is None else Shard(part, (_part(tensor, name, 0),))
+
+    def masters_and_copies(self) -> Iterable[tuple[torch.Tensor, torch.Tensor]]:
+        return zip(self.zero.fp32_partitioned_groups_flat, self.zero.fp16_partitioned_groups_flat, strict=True)
+
+    @contextmanager
+    def editing(self) -> Iterator[None]:
+        # A look can come from inside the user's GatheredParameters, which must find its weights whole again.
+        gathered = [param for param in self.engine.parameters() if param.ds_status.name == "AVAILABLE"]
+        with super().editing():
+            yield
+        if gathered:
+            gathered[0].all_gather(gathered)
 
     def release(self) -> None:
         self.zero._partition_all_parameters()
@@ -128,10 +147,11 @@ class Stage3(DeepSpeed):
     def adopt(self) -> None:
         super().adopt()
         # Padding can start as whatever was in memory, and a NaN there would look like an edit at every switch.
-        for shard in self.shards():
+        for shard, (_, copy) in zip(self.shards(), self.masters_and_copies(), strict=True):
             ends = [span.offset for span in shard.spans[1:]] + [shard.tensor.numel()]
             for span, end in zip(shard.spans, ends, strict=True):
                 shard.tensor.data[span.offset + span.piece.numel : end] = 0
+                copy.data[span.offset + span.piece.numel : end] = 0
 
     def fuse_step(self, wanted: bool) -> None:
         fused.install(self.zero, fused.stage_3_step if wanted else None)

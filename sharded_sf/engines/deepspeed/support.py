@@ -45,8 +45,10 @@ _ZERO_NAMES = """
 # What this package reads or calls on the engine, and on each of its optimizer wrappers.
 NAMES = {
     "DeepSpeedEngine": _ENGINE_NAMES,
-    "FP16_UnfusedOptimizer": "clip_grad fp16_groups fp32_groups loss_scale_config refresh_fp32_params",
-    "BF16_Optimizer": "bf16_groups clip_grad fp32_groups_flat_partition real_dp_process_group update_lp_params",
+    "FP16_UnfusedOptimizer": "clip_grad fp16_groups fp32_groups loss_scale_config",
+    "BF16_Optimizer": """
+    bf16_groups bf16_partitioned_groups clip_grad fp32_groups_flat_partition real_dp_process_group update_lp_params
+    """,
     "DeepSpeedZeroOptimizer": _ZERO_NAMES
     + """
     _lazy_init_hp_params_optimizer_state _release_preflattened_grad_buffers _update_model_bit16_weights _update_scale
@@ -62,7 +64,9 @@ NAMES = {
     sub_group_to_group_id
     """,
 }
-PARAMETER_NAMES = "all_gather ds_numel ds_process_group ds_secondary_tensor ds_shape ds_tensor partition_numel"
+PARAMETER_NAMES = """
+    all_gather ds_numel ds_process_group ds_secondary_tensor ds_shape ds_status ds_tensor partition_numel
+"""
 
 
 def check_settings(engine: Any) -> None:

@@ -1,101 +1,153 @@
-"""What a storage does for the Schedule-Free optimizer."""
+"""What a storage does for a Schedule-Free optimizer."""
+
+# ruff: noqa: B027 (the empty methods are defaults)
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Iterable
+from functools import cache, partial
 from typing import Any, ClassVar
 
 import torch
+from torch.distributed.tensor import DTensor
 
 from sharded_sf.kernels import Element, Launcher, Value
 from sharded_sf.kernels.element import Function
-from sharded_sf.optim.entries import Entry, Tensors, launch_each
-from sharded_sf.rules import schedule_free
+from sharded_sf.kernels.ranges import read_range
+from sharded_sf.optim.entries import Entry, Tensors, local, real_dtype
+from sharded_sf.optim.weights import load_gradient
+from sharded_sf.rules import averaging
+from sharded_sf.rules.direction import Direction
+from sharded_sf.rules.points import Point
+from sharded_sf.rules.slots import Slot, saved_dtypes
+
+Columns = dict[str, list[torch.Tensor]]
 
 
 class Storage(ABC):
-    """Methods that take `training` are told what the weights show: y if so, and x if not.
+    """Keeps z and x, and puts y or x in the weights. It is the only code that knows how.
 
-    Except for `start`, they are given only entries that have taken a step.
+    `shown` says what the weights show now. It is None between a load and `redraw`, while they may be anything.
+    Except for `start` and `export`, methods are given only entries that have taken a step.
     """
 
     name: ClassVar[str]
-    stochastic: ClassVar[bool] = False
+    stochastic: ClassVar[bool] = False  # whether its rounding depends on where an element is in its tensor
+    # Keys that a saved entry has, though the live one has no tensor for them. torch.distributed.checkpoint
+    # loads a flattened state dict only into the keys that it finds in the live state.
+    placeholders: ClassVar[dict[str, None]] = {}
 
     def __init__(self) -> None:
-        self.launcher = Launcher()
-        self.parked: dict[torch.Tensor, Any] = {}  # on the host, so that `train()` can restore every bit
+        self._launcher = Launcher()
 
-    @staticmethod
-    @abstractmethod
-    def saved_slots(real: torch.dtype) -> dict[str, torch.dtype]:
-        """What a save holds, given the type of the arithmetic."""
+    @classmethod
+    def saved_slots(cls, dtype: torch.dtype, direction_slots: Iterable[Slot]) -> dict[str, torch.dtype]:
+        """What a save holds for a weight of this type."""
+        real = str(real_dtype(dtype)).removeprefix("torch.")
+        return {slot: getattr(torch, name) for slot, name in saved_dtypes(cls.name, direction_slots, real).items()}
 
-    @abstractmethod
-    def slots(self, dtype: torch.dtype) -> dict[str, torch.dtype]:
+    @classmethod
+    def live_slots(cls, dtype: torch.dtype, direction_slots: Iterable[Slot]) -> dict[str, torch.dtype]:
         """What the state holds for a weight of this type."""
+        return cls.saved_slots(dtype, direction_slots)
 
-    @staticmethod
-    @abstractmethod
-    def step(e: Element) -> None: ...
+    @classmethod
+    @cache
+    def step_kernel(cls, direction: Direction) -> Function:
+        return partial(cls._step, direction)
 
+    @classmethod
     @abstractmethod
+    def _step(cls, direction: Direction, e: Element) -> None: ...
+
     def start(self, entries: list[Entry]) -> None:
-        """Make z = x = the weight."""
+        """Make z = x = the weight, in entries whose slots are still zeros."""
 
     @abstractmethod
-    def switch(self, entries: list[Entry], training: bool) -> None:
-        """Show the other point, and honour edits."""
+    def switch(self, entries: list[Entry], wanted: Point) -> None:
+        """Put `wanted` in weights that show the other point. A weight that was edited moves z and x with it."""
 
     @abstractmethod
-    def settle(self, entries: list[Entry], training: bool) -> bool:
+    def absorb_edits(self, entries: list[Entry], shown: Point) -> bool:
         """Take edits into the state for good, as a resumed run will. Returns whether any weight changed."""
 
     @abstractmethod
-    def export(self, entries: list[Entry], training: bool) -> list[dict[str, Any]]:
-        """The entries with their saved slots, edits included. Training goes on as if this had not happened."""
+    def export(self, entries: list[Entry], shown: Point | None, *, on_host: bool) -> list[dict[str, Any]]:
+        """The entries with their saved slots, edits included. Training goes on as if this had not happened.
+
+        With `on_host`, a slot that has to be made is left in host memory.
+        """
+
+    def read(self, entry: Entry, slot: str, start: int, stop: int, shown: Point | None) -> torch.Tensor:
+        """A range of a saved slot, as a flat tensor."""
+        return read_range(self.home_of(entry, slot), start, stop)
+
+    def prepare_load(self, entries: list[Entry]) -> None:
+        """Drop what belongs to the old state, and make room for the saved slots of these entries."""
+        self._launcher.forget()
+
+    def home_of(self, entry: Entry, slot: str) -> torch.Tensor:
+        """The local tensor into which a saved slot is loaded."""
+        return local(entry.state[slot])
 
     @abstractmethod
-    def unlike(self, entries: list[Entry], training: bool) -> list[Entry]:
-        """Of entries just loaded, those whose weight is more than a rounding from that point."""
+    def mismatched(self, entries: list[Entry], point: Point) -> list[Entry]:
+        """Of entries just loaded, those whose weight is more than a rounding from `point`."""
 
     @abstractmethod
-    def redraw(self, entries: list[Entry], training: bool) -> None:
+    def redraw(self, entries: list[Entry], point: Point) -> None:
         """Overwrite the weights of entries just loaded."""
 
     @staticmethod
     @abstractmethod
     def decode(slots: Tensors, beta1: float) -> Tensors:
-        """z, x, y, d and v from saved slots."""
+        """z, x, y and d from saved slots."""
 
     @staticmethod
     @abstractmethod
     def encode(points: Tensors) -> Tensors:
-        """Saved slots from z, x, y, d and v."""
+        """Saved slots from z, x, y and d."""
 
-    def _launch(
-        self,
-        function: Function,
-        entries: list[Entry],
-        operands: Callable[[Entry], Tensors],
-        scalars: Callable[[Entry], Mapping[str, float]] = lambda entry: {},
-    ) -> list[Entry]:
-        return launch_each(self.launcher, function, entries, operands, scalars)
+    @abstractmethod
+    def _operands(self, entries: list[Entry]) -> Iterable[tuple[list[Entry], Columns]]:
+        """The entries in lots that have the same operands, each with the columns that the storage's kernels take."""
 
+    def _launch(self, function: Function, entries: list[Entry], shown: Point, wanted: Point) -> list[Entry]:
+        """Run a kernel, and return the entries whose total is not zero.
 
-def apply_rule(
-    e: Element, gradient: Value, y: Value, d: Value
-) -> tuple[Value, Value, Value, schedule_free.Coefficients]:
-    """The increments of z and x, the new v, and the coefficients. Stores the inner momentum."""
-    k = e.scalars(schedule_free.Coefficients)
-    dz, dx, v, m = schedule_free.update(gradient, y, d, e.load("v"), e.load("m") if "m" in e else None, k)
-    if m is not None:
-        e.store("m", m)
-    return dz, dx, v, k
+        It gets each point as the share that z has in it, in the scalars "old_z_share" and "z_share".
+        """
+        flagged: list[Entry] = []
+        for lot, columns in self._operands(entries) if entries else ():
+            betas = [state["beta1"] for _, state in lot]
+            number_of = {beta1: number for number, beta1 in enumerate(set(betas))}
+            scalars = [{"old_z_share": shown.z_share(beta1), "z_share": wanted.z_share(beta1)} for beta1 in number_of]
+            numbers = self._launcher.find(function, columns, scalars, list(map(number_of.__getitem__, betas)))
+            flagged += [lot[number] for number in numbers]
+        return flagged
 
 
-def count_unlike(e: Element, point: Value, scale: Value) -> None:
+def columns_of(entries: list[Entry], *slots: str) -> Columns:
+    """The local weights, and the local tensors of some slots."""
+    columns = {"weight": [param for param, _ in entries]}
+    columns |= {slot: [state[slot] for _, state in entries] for slot in slots}
+    if DTensor in set(map(type, columns["weight"])):
+        return {name: list(map(local, column)) for name, column in columns.items()}
+    return columns
+
+
+def apply_rules(
+    direction: Direction, e: Element, y: Value, d: Value
+) -> tuple[Value, Value, dict[str, Value], averaging.Coefficients]:
+    """The increments of z and x, the direction's new slots, and the averaging's coefficients. Nothing is stored."""
+    k = e.scalars(averaging.Coefficients)
+    slots = {slot.name: e.load(slot.name) for slot in direction.slots if slot.name in e}
+    move, new_slots = direction.update(load_gradient(e), slots, e.scalars(direction.coefficient_type))
+    return *averaging.increments(move, y, d, k), new_slots, k
+
+
+def count_mismatches(e: Element, point: Value, scale: Value) -> None:
     """Count weights that are not `point` within a rounding, of their own type or of a model saved in 16 bits."""
     weight, limits = e.load("weight"), torch.finfo(getattr(torch, e.dtypes["weight"]))
     slack = (point.abs() + limits.tiny) * limits.eps + scale * (4 * torch.finfo(torch.float32).eps)
-    rounded = weight.ne(point.to("float16").to(e.real)) & weight.ne(e.rounded_to_bf16(point))
-    e.total(((weight - point).abs() > slack) & rounded)
+    not_rounded = (weight != point.to("float16").to(e.real)) & (weight != e.rounded_to_bf16(point))
+    e.total(((weight - point).abs() > slack) & not_rounded)

@@ -1,32 +1,38 @@
-"""Full storage: z, x and v in fp32. The weight only shows y or x, so a weight that differs has been edited."""
+"""Full storage: z and x as they are, in fp32. The weight only shows y or x, so a weight that differs was edited."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 
 from sharded_sf.kernels import Element, Value
-from sharded_sf.optim.entries import Entry, Tensors, local, real_dtype, without
-from sharded_sf.optim.storage.base import Storage, apply_rule, count_unlike
-from sharded_sf.optim.weights import load_gradient, store_weight
-from sharded_sf.rules.points import y_from_full
+from sharded_sf.optim.entries import Entry, Tensors, local, without
+from sharded_sf.optim.storage.base import Columns, Storage, apply_rules, columns_of, count_mismatches
+from sharded_sf.optim.weights import store_weight
+from sharded_sf.rules.direction import Direction
+from sharded_sf.rules.points import Point, y_from_full
 
 
 def _shown(e: Element, z: Value, x: Value) -> Value:
-    return y_from_full(z, x, e.scalar("shown_z_share"))
+    return y_from_full(z, x, e.scalar("old_z_share"))
+
+
+def _wanted(e: Element, z: Value, x: Value) -> Value:
+    return y_from_full(z, x, e.scalar("z_share"))
 
 
 def _load_with_edits(e: Element) -> tuple[Value, Value]:
     """z and x, both moved by as much as the user moved the weight."""
     weight, z, x = e.load("weight"), e.load("z"), e.load("x")
     shown = _shown(e, z, x)
-    edited = weight.ne(e.rounded("weight", shown))
+    edited = weight != e.rounded("weight", shown)
     return edited.choose(weight + (z - shown), z), edited.choose(weight + (x - shown), x)
 
 
 def _store(e: Element, z: Value, x: Value) -> None:
     e.store("z", z)
     e.store("x", x)
-    store_weight(e, y_from_full(z, x, e.scalar("z_share")))
+    store_weight(e, _wanted(e, z, x))
 
 
 def _start(e: Element) -> None:
@@ -35,107 +41,100 @@ def _start(e: Element) -> None:
     e.store("x", weight)
 
 
-def _fold(e: Element) -> None:
+def _absorb_edits(e: Element) -> None:
     _store(e, *_load_with_edits(e))
 
 
 def _count_edits(e: Element) -> None:
-    e.total(e.load("weight").ne(e.rounded("weight", _shown(e, e.load("z"), e.load("x")))))
+    e.total(e.load("weight") != e.rounded("weight", _shown(e, e.load("z"), e.load("x"))))
 
 
 def _swap(e: Element) -> None:
     """Exchange the two points, and count edits. Edited values survive: a second swap undoes the first."""
     weight, z, x = e.load("weight"), e.load("z"), e.load("x")
-    shown = e.rounded("weight", _shown(e, z, x))
-    other = e.rounded("weight", y_from_full(z, x, e.scalar("z_share")))
-    e.store("weight", weight.eq(shown).choose(other, weight.eq(other).choose(shown, weight)))
-    e.total(weight.ne(shown))
+    shown, wanted = e.rounded("weight", _shown(e, z, x)), e.rounded("weight", _wanted(e, z, x))
+    e.store("weight", (weight == shown).choose(wanted, (weight == wanted).choose(shown, weight)))
+    e.total(weight != shown)
 
 
 def _redraw(e: Element) -> None:
-    e.store("weight", _shown(e, e.load("z"), e.load("x")))
+    e.store("weight", _wanted(e, e.load("z"), e.load("x")))
 
 
-def _count_unlike(e: Element) -> None:
+def _count_mismatches(e: Element) -> None:
     z, x = e.load("z"), e.load("x")
-    count_unlike(e, _shown(e, z, x), z.abs() + x.abs())
-
-
-def _points(entry: Entry) -> Tensors:
-    return entry.tensors("z", "x")
-
-
-def _shares(shown_y: bool, write_y: bool) -> Any:
-    """Scalars that say which point the weight shows, and which to write. x has no share of z."""
-
-    def scalars(entry: Entry) -> dict[str, float]:
-        share = 1 - entry.state["beta1"]
-        return {"shown_z_share": share * shown_y, "z_share": share * write_y}
-
-    return scalars
+    count_mismatches(e, _wanted(e, z, x), z.abs() + x.abs())
 
 
 class Full(Storage):
     name = "full"
 
-    @staticmethod
-    def saved_slots(real: torch.dtype) -> dict[str, torch.dtype]:
-        return {"z": real, "x": real, "v": real}
+    def __init__(self) -> None:
+        super().__init__()
+        # Showing the x of an edited weight rounds z and x, and training must not depend on whether anything looked.
+        self._before_edits: dict[torch.Tensor, Tensors] = {}
 
-    def slots(self, dtype: torch.dtype) -> dict[str, torch.dtype]:
-        return self.saved_slots(real_dtype(dtype))
-
-    @staticmethod
-    def step(e: Element) -> None:
+    @classmethod
+    def _step(cls, direction: Direction, e: Element) -> None:
         z, x = _load_with_edits(e)
-        dz, dx, v, _ = apply_rule(e, load_gradient(e), _shown(e, z, x), x - z)
-        e.store("v", v)
+        dz, dx, slots, _ = apply_rules(direction, e, _shown(e, z, x), x - z)
+        for name, value in slots.items():
+            e.store(name, value)
         _store(e, z + dz, x + dx)
 
     def start(self, entries: list[Entry]) -> None:
-        self._launch(_start, entries, _points)
+        self._launch(_start, entries, Point.X, Point.X)
 
-    def switch(self, entries: list[Entry], training: bool) -> None:
-        shares = _shares(training, not training)
-        edited = self._launch(_swap, entries, _points, shares)
-        self._launch(_swap, edited, _points, shares)
-        if training:
-            # Folding an edit in rounds, and the next gradient must not depend on whether we evaluated.
+    def switch(self, entries: list[Entry], wanted: Point) -> None:
+        points = wanted.other, wanted
+        edited = self._launch(_swap, entries, *points)
+        if not edited and not self._before_edits:
+            return
+        self._launch(_swap, edited, *points)
+        if wanted is Point.X:
             for entry in edited:
-                self.parked[entry.param] = {name: t.to("cpu", copy=True) for name, t in _points(entry).items()}
+                tensors = {"weight": entry.param, "z": entry.state["z"], "x": entry.state["x"]}
+                self._before_edits[entry.param] = {name: local(t).to("cpu", copy=True) for name, t in tensors.items()}
         else:
-            for entry in without(entries, edited):
-                for name, before in self.parked.get(entry.param, {}).items():
-                    _points(entry)[name].copy_(before)
-            self.parked.clear()
-        self._launch(_fold, edited, _points, shares)
+            for param, state in without(entries, edited):
+                for name, before in self._before_edits.get(param, {}).items():
+                    local(state.get(name, param)).copy_(before)
+            self._before_edits.clear()
+        self._launch(_absorb_edits, edited, *points)
 
-    def settle(self, entries: list[Entry], training: bool) -> bool:
-        self.parked.clear()
-        shares = _shares(training, training)
-        edited = self._launch(_count_edits, entries, _points, shares)
-        self._launch(_fold, edited, _points, shares)
+    def absorb_edits(self, entries: list[Entry], shown: Point) -> bool:
+        self._before_edits.clear()
+        edited = self._launch(_count_edits, entries, shown, shown)
+        self._launch(_absorb_edits, edited, shown, shown)
         return bool(edited)
 
-    def export(self, entries: list[Entry], training: bool) -> list[dict[str, Any]]:
-        shares = _shares(training, training)
-        folded = {}
-        for param, state in self._launch(_count_edits, entries, _points, shares):
-            folded[param] = {**state, "z": state["z"].clone(), "x": state["x"].clone()}
-            self._launch(_fold, [Entry(local(param).clone(), folded[param])], _points, shares)
-        return [folded.get(entry.param, entry.state) for entry in entries]
+    def export(self, entries: list[Entry], shown: Point | None, *, on_host: bool) -> list[dict[str, Any]]:
+        self.start([entry for entry in entries if not entry.state["step"]])
+        copies = {}
+        if shown:
+            for param, state in self._launch(_count_edits, entries, shown, shown):
+                copies[param] = {**state, "z": state["z"].clone(), "x": state["x"].clone()}
+                self._launch(_absorb_edits, [Entry(param.clone(), copies[param])], shown, shown)
+        return [copies.get(param, state) for param, state in entries]
 
-    def unlike(self, entries: list[Entry], training: bool) -> list[Entry]:
-        return self._launch(_count_unlike, entries, _points, _shares(training, training))
+    def prepare_load(self, entries: list[Entry]) -> None:
+        super().prepare_load(entries)
+        self._before_edits.clear()
 
-    def redraw(self, entries: list[Entry], training: bool) -> None:
-        self._launch(_redraw, entries, _points, _shares(training, training))
+    def mismatched(self, entries: list[Entry], point: Point) -> list[Entry]:
+        return self._launch(_count_mismatches, entries, point, point)
+
+    def redraw(self, entries: list[Entry], point: Point) -> None:
+        self._launch(_redraw, entries, point, point)
 
     @staticmethod
     def decode(slots: Tensors, beta1: float) -> Tensors:
         z, x = slots["z"], slots["x"]
-        return {**slots, "y": y_from_full(z, x, 1 - beta1), "d": x - z}
+        return {"z": z, "x": x, "y": y_from_full(z, x, 1 - beta1), "d": x - z}
 
     @staticmethod
     def encode(points: Tensors) -> Tensors:
-        return {slot: points[slot] for slot in ("z", "x", "v")}
+        return {"z": points["z"], "x": points["x"]}
+
+    def _operands(self, entries: list[Entry]) -> Iterable[tuple[list[Entry], Columns]]:
+        return [(entries, columns_of(entries, "z", "x"))]

@@ -1,17 +1,23 @@
-"""Lean and compact storage: the weight is y, and the state is d = x − z and v.
+"""Lean and compact storage: the weight is y, and the state has d = x − z.
 
-y → x → y does not return the same bits, so y waits on the host while the weight shows x.
+y → x → y does not return the same bits, so y is parked on the host while the weight shows x.
 """
 
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, ClassVar
 
 import torch
+from torch.distributed.tensor import DTensor
 
 from sharded_sf.kernels import Element, Value, rounding
-from sharded_sf.optim.entries import Entry, Tensors, local, new_slot, real_dtype
-from sharded_sf.optim.storage.base import Storage, apply_rule, count_unlike
-from sharded_sf.optim.weights import correction_slot, load_gradient, load_weight, read_exact, store_weight
-from sharded_sf.rules.points import COMPACT_D_SCALE, x_from_lean
+from sharded_sf.kernels.element import Function
+from sharded_sf.optim.entries import Entry, Tensors, local, new_slot
+from sharded_sf.optim.storage.base import Columns, Storage, apply_rules, columns_of, count_mismatches
+from sharded_sf.optim.storage.parking import Parking
+from sharded_sf.optim.weights import correction_slot, load_weight, read_exact, read_weight, store_weight
+from sharded_sf.rules.direction import Direction
+from sharded_sf.rules.points import COMPACT_D_SCALE, Point, x_from_lean
+from sharded_sf.rules.slots import Slot
 
 
 def _is_compact(e: Element) -> bool:
@@ -22,151 +28,173 @@ def _load_d(e: Element) -> Value:
     return e.load("d") * (1 / COMPACT_D_SCALE) if _is_compact(e) else e.load("d")
 
 
-def _store_state(e: Element, d: Value, v: Value) -> Value:
-    """Returns d as it was stored."""
+def _store_state(e: Element, d: Value, slots: dict[str, Value]) -> Value:
+    """Store d and the direction's slots, rounding the 16-bit ones stochastically. Returns d as it was stored."""
     if not _is_compact(e):
-        e.store("d", d)
-        e.store("v", v)
+        for name, value in {"d": d, **slots}.items():
+            e.store(name, value)
         return d
     noise = rounding.noise(e.position(), e.scalar("seed", "int32"))
     d = rounding.stochastic_fp16(d.to("float32"), noise, COMPACT_D_SCALE)
     e.store("d", d * COMPACT_D_SCALE)
-    e.store_bits("v", rounding.stochastic_bf16(v.to("float32"), noise))
+    for name, value in slots.items():
+        if e.dtypes[name] == "bfloat16":
+            e.store_bits(name, rounding.stochastic_bf16(value.to("float32"), noise))
+        else:
+            e.store(name, value)
     return d.to(e.real)
 
 
-def _offset(e: Element) -> tuple[Value, Value]:
-    return _load_d(e), e.scalar("shown_z_share")
+# In these kernels "exact" is the parked y, and "z_share" is z's share in y.
+
+
+def _x(e: Element, y: Value) -> Value:
+    return x_from_lean(y, _load_d(e), e.scalar("z_share"))
 
 
 def _parked_with_edits(e: Element) -> Value:
     """y while the weight shows x, moved by as much as the user moved the weight."""
-    weight, y, (d, share) = e.load("weight"), e.load("exact"), _offset(e)
-    edited = weight.ne(e.rounded("weight", x_from_lean(y, d, share)))
-    return edited.choose(weight - share * d, y)
+    weight, y, d, z_share = e.load("weight"), e.load("exact"), _load_d(e), e.scalar("z_share")
+    edited = weight != e.rounded("weight", x_from_lean(y, d, z_share))
+    return edited.choose(weight - z_share * d, y)
 
 
 def _park(e: Element) -> None:
     y = load_weight(e)
     e.store("exact", y)
-    e.store("weight", x_from_lean(y, *_offset(e)))
+    e.store("weight", _x(e, y))
 
 
 def _unpark(e: Element) -> None:
     store_weight(e, _parked_with_edits(e))
 
 
-def _fold(e: Element) -> None:
+def _absorb_edits(e: Element) -> None:
     e.store("exact", _parked_with_edits(e))
 
 
-def _show_y(e: Element) -> None:
+def _redraw_y(e: Element) -> None:
     store_weight(e, e.load("exact"))
 
 
-def _show_x(e: Element) -> None:
-    e.store("weight", x_from_lean(e.load("exact"), *_offset(e)))
+def _redraw_x(e: Element) -> None:
+    e.store("weight", _x(e, e.load("exact")))
 
 
-def _count_unlike(e: Element) -> None:
-    y, (d, share) = e.load("exact"), _offset(e)
+def _count_unlike_y(e: Element) -> None:
+    y = e.load("exact")
+    count_mismatches(e, y, y.abs())
+
+
+def _count_unlike_x(e: Element) -> None:
+    y, d = e.load("exact"), _load_d(e).abs()
     # State from another storage has just had d rounded to fp16, and the model's x comes from before that.
-    spread = d.abs() * 2**11 + 2**-10 if _is_compact(e) else d.abs()
-    count_unlike(e, x_from_lean(y, d, share), y.abs() + spread * share)
-
-
-def _share(entry: Entry) -> dict[str, float]:
-    return {"shown_z_share": 1 - entry.state["beta1"]}
-
-
-def _host_buffer(entry: Entry) -> torch.Tensor:
-    return new_slot(entry.param, real_dtype(entry.param.dtype), "cpu")
+    spread = d * 2**11 + 2**-10 if _is_compact(e) else d
+    count_mismatches(e, _x(e, y), y.abs() + spread * e.scalar("z_share"))
 
 
 class Lean(Storage):
     name = "lean"
+    placeholders: ClassVar[dict[str, None]] = {"y": None}
 
-    @staticmethod
-    def saved_slots(real: torch.dtype) -> dict[str, torch.dtype]:
-        return {"y": real, "d": real, "v": real}
+    def __init__(self) -> None:
+        super().__init__()
+        self._parking = Parking()
 
-    def slots(self, dtype: torch.dtype) -> dict[str, torch.dtype]:
-        saved = self.saved_slots(real_dtype(dtype))
-        return {"d": saved["d"], "v": saved["v"], **correction_slot(dtype, f"storage={self.name!r}")}
+    @classmethod
+    def live_slots(cls, dtype: torch.dtype, direction_slots: Iterable[Slot]) -> dict[str, torch.dtype]:
+        slots = {slot: saved for slot, saved in cls.saved_slots(dtype, direction_slots).items() if slot != "y"}
+        return slots | correction_slot(dtype, f"storage={cls.name!r}")
 
-    @staticmethod
-    def step(e: Element) -> None:
+    @classmethod
+    def _step(cls, direction: Direction, e: Element) -> None:
         y, d = load_weight(e), _load_d(e)
-        dz, dx, v, k = apply_rule(e, load_gradient(e), y, d)
-        stored = _store_state(e, d + (dx - dz), v)
+        dz, dx, slots, k = apply_rules(direction, e, y, d)
+        stored = _store_state(e, d + (dx - dz), slots)
         # y = z + β1·d, with d as it was stored: its rounding errors then go to x, where they fade, not to z.
-        store_weight(e, y + (dz + (stored * (1 - k.z_share) - d * (1 - k.shown_z_share))))
+        store_weight(e, y + (dz + (stored * (1 - k.z_share) - d * (1 - k.old_z_share))))
 
-    def start(self, entries: list[Entry]) -> None:
-        """d = 0 already says so."""
+    def switch(self, entries: list[Entry], wanted: Point) -> None:
+        self._run(_park if wanted is Point.X else _unpark, entries)
 
-    def switch(self, entries: list[Entry], training: bool) -> None:
-        if training:
-            self.parked = {entry.param: _host_buffer(entry) for entry in entries}
-        self._launch(_park if training else _unpark, entries, self._operands, _share)
-        if not training:
-            self.parked.clear()
-
-    def settle(self, entries: list[Entry], training: bool) -> bool:
-        if not training:
-            self._launch(_fold, entries, self._operands, _share)  # a second fold finds the same y
+    def absorb_edits(self, entries: list[Entry], shown: Point) -> bool:
+        if shown is Point.X:
+            self._run(_absorb_edits, entries)  # the way back to y finds the same value again
         return False
 
-    def export(self, entries: list[Entry], training: bool) -> list[dict[str, Any]]:
-        self.settle(entries, training)
-        return [self.with_y(entry) for entry in entries]
+    def export(self, entries: list[Entry], shown: Point | None, *, on_host: bool) -> list[dict[str, Any]]:
+        places = self._parking.places([param for param, _ in entries])
+        self._run(read_exact, [entry for entry in entries if shown is Point.Y or not entry.state["step"]])
+        if shown:
+            self.absorb_edits([entry for entry in entries if entry.state["step"]], shown)
+        return [
+            {name: value for name, value in state.items() if name != "correction"}
+            | {"y": y if on_host else _beside(state["d"], y)}
+            for (_, state), y in zip(entries, places, strict=True)
+        ]
 
-    def with_y(self, entry: Entry) -> dict[str, Any]:
-        """y is a copy in either mode: dcp.load needs the same keys in both, and fills tensors in place."""
-        if entry.param in self.parked:
-            y = self.parked[entry.param].clone()
-        else:
-            y = _host_buffer(entry)
-            self._launch(read_exact, [entry], lambda entry: {**entry.tensors("correction"), "exact": local(y)})
-        return {"y": y, **{name: value for name, value in entry.state.items() if name != "correction"}}
+    def read(self, entry: Entry, slot: str, start: int, stop: int, shown: Point | None) -> torch.Tensor:
+        if slot == "y" and shown is Point.Y:
+            return read_weight(entry, start, stop)
+        return super().read(entry, slot, start, stop, shown)
 
-    def unlike(self, entries: list[Entry], training: bool) -> list[Entry]:
-        scalars = (lambda entry: {"shown_z_share": 0.0}) if training else _share
-        return self._launch(_count_unlike, entries, self._operands, scalars)
+    def prepare_load(self, entries: list[Entry]) -> None:
+        super().prepare_load(entries)
+        self._parking = Parking()  # an earlier `state_dict()` may still show the old places
+        self._parking.places([param for param, _ in entries])
 
-    def redraw(self, entries: list[Entry], training: bool) -> None:
-        self._launch(_show_y if training else _show_x, entries, self._operands, _share)
-        if training:
-            self.parked.clear()
+    def home_of(self, entry: Entry, slot: str) -> torch.Tensor:
+        return self._parking.places([entry.param])[0] if slot == "y" else super().home_of(entry, slot)
+
+    def mismatched(self, entries: list[Entry], point: Point) -> list[Entry]:
+        return self._run(_count_unlike_x if point is Point.X else _count_unlike_y, entries)
+
+    def redraw(self, entries: list[Entry], point: Point) -> None:
+        self._run(_redraw_x if point is Point.X else _redraw_y, entries)
 
     @staticmethod
     def decode(slots: Tensors, beta1: float) -> Tensors:
         y, d = slots["y"], slots["d"]
-        return {**slots, "x": x_from_lean(y, d, 1 - beta1), "z": y - beta1 * d}
+        return {"y": y, "d": d, "x": x_from_lean(y, d, 1 - beta1), "z": y - beta1 * d}
 
     @staticmethod
     def encode(points: Tensors) -> Tensors:
-        return {slot: points[slot] for slot in ("y", "d", "v")}
+        return {"y": points["y"], "d": points["d"]}
 
-    def _operands(self, entry: Entry) -> Tensors:
-        return {**entry.tensors("d", "correction"), "exact": local(self.parked[entry.param])}
+    def _operands(self, entries: list[Entry]) -> Iterable[tuple[list[Entry], Columns]]:
+        corrected = [entry for entry in entries if "correction" in entry.state and "correction" in entry.live_state()]
+        plain = [entry for entry in entries if "correction" not in entry.state] if corrected else entries
+        for lot, slots in (plain, ["d"]), (corrected, ["d", "correction"]):
+            if lot:
+                yield lot, columns_of(lot, *slots) | {"exact": self._parking.places([param for param, _ in lot])}
+
+    def _run(self, function: Function, entries: list[Entry]) -> list[Entry]:
+        flagged = self._launch(function, entries, Point.Y, Point.Y)
+        if torch.cuda.is_initialized():  # the host may use the parked y next, or free it
+            for device in {local(param).device for param, _ in entries if local(param).is_cuda}:
+                torch.cuda.current_stream(device).synchronize()
+        return flagged
+
+
+def _beside(slot: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+    """y on the device and the mesh of another slot: torch loads a full state dict only into state on one device."""
+    if not isinstance(slot, DTensor):
+        return y.to(slot.device)
+    sharded = new_slot(slot, y.dtype)
+    local(sharded).copy_(y)
+    return sharded
 
 
 class Compact(Lean):
-    """As lean, in 16 bits with stochastic rounding: d needs fp16's precision, and v needs bf16's range."""
+    """As lean, with 16-bit slots that are rounded stochastically. d needs fp16's precision."""
 
     name = "compact"
     stochastic = True
 
     @staticmethod
-    def saved_slots(real: torch.dtype) -> dict[str, torch.dtype]:
-        return {"y": real, "d": torch.float16, "v": torch.bfloat16}
-
-    @staticmethod
     def decode(slots: Tensors, beta1: float) -> Tensors:
-        y = slots["y"]
-        return Lean.decode({"y": y, "d": slots["d"].to(y) / COMPACT_D_SCALE, "v": slots["v"].to(y)}, beta1)
+        return Lean.decode({"y": slots["y"], "d": slots["d"].to(slots["y"]) / COMPACT_D_SCALE}, beta1)
 
     @staticmethod
     def encode(points: Tensors) -> Tensors:
-        return {"y": points["y"], "d": (points["d"] * COMPACT_D_SCALE).half(), "v": points["v"].bfloat16()}
+        return {"y": points["y"], "d": points["d"] * COMPACT_D_SCALE}

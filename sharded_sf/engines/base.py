@@ -2,6 +2,7 @@
 
 # ruff: noqa: B027 (the empty methods are defaults)
 
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -43,9 +44,15 @@ class Engine(ABC):
 
     sharded = False  # whether ranks hold different pieces
     owns_groups = False  # whether the engine has put tensors of its own in the optimizer's groups
+    switches_together = False  # whether no rank can go between x and y without the others
 
     def __init__(self, module: torch.nn.Module, optimizer: torch.optim.Optimizer) -> None:
-        self.module, self.optimizer = module, optimizer  # both bare
+        self.module = module  # without wrappers, as is the optimizer
+        self._optimizer = weakref.ref(optimizer)  # the model's hooks lead here, and must not keep it alive
+
+    @property
+    def optimizer(self) -> Any:
+        return self._optimizer()
 
     @abstractmethod
     def shards(self) -> list[Shard]:
@@ -59,11 +66,21 @@ class Engine(ABC):
     def ties(self) -> dict[str, str]:
         """Further names of shared tensors, each with the name that the pieces use."""
 
+    def gradient_holders(self, stepped: list[torch.Tensor]) -> list[torch.Tensor]:
+        """The tensors in which autograd leaves the gradients of those that the optimizer steps."""
+        return stepped
+
     def release(self) -> None:
         """Drop gathered copies of the weights, so that the shards are all there is."""
 
     def publish(self) -> None:
         """Make the next forward pass use what the shards now hold."""
+
+    def take_loaded_weights(self) -> None:
+        """Bring into the shards what `load_state_dict` has put in the model's copies of them."""
+
+    def check_unchanged(self) -> None:
+        """Raise if another engine has taken the model over since this one was described."""
 
     def counters(self) -> dict[str, Any]:
         """The engine's own progress, such as its loss scale, as JSON."""
@@ -73,28 +90,24 @@ class Engine(ABC):
         """Take what applies from the `counters()` of any engine."""
 
     def adopt(self) -> None:
-        """Called once, by `attach`, to set the engine up for one of our optimizers."""
+        """Set the engine up for one of our optimizers, when that attaches itself."""
 
     def fuse_step(self, wanted: bool) -> None:
         """Where that is possible, do the engine's work around a step in the optimizer's kernel, or stop doing so."""
 
     @contextmanager
-    def off_the_record(self) -> Iterator[None]:
+    def uncounted_step(self) -> Iterator[None]:
         """Inside, the engine's step neither clips nor advances any counter or schedule."""
         yield
 
     @contextmanager
     def editing(self) -> Iterator[None]:
-        """Inside, shards may be written. Afterwards no stale copy of a weight is left."""
-        with torch.inference_mode(False), torch.no_grad():
-            self.release()
-            self._wait_for_device()  # for queued copies out of offloaded shards
-            try:
-                yield
-            finally:
-                self.publish()
-                self._wait_for_device()  # engines gather on streams of their own, which would not wait
-                torch.clear_autocast_cache()
+        """Inside, shards may be written. Afterwards the model keeps no stale copy of a weight."""
+        self.release()
+        self._wait_for_device()  # for queued copies out of offloaded shards
+        yield
+        self.publish()
+        self._wait_for_device()  # engines gather on streams of their own, which would not wait
 
     def _wait_for_device(self) -> None:
         if self.sharded and torch.accelerator.is_available():

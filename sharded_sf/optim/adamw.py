@@ -1,0 +1,57 @@
+"""Refined Schedule-Free AdamW."""
+
+from torch.optim.optimizer import ParamsT
+
+from sharded_sf.optim.hyperparameters import Default
+from sharded_sf.optim.schedule_free import ScheduleFree
+from sharded_sf.rules.adam import ADAM
+
+
+class RefinedSFAdamW(ScheduleFree):
+    """Refined Schedule-Free AdamW. The model trains at y, and shows the average x whenever it is evaluated or saved.
+
+    Args:
+        params: parameters or groups, as for any torch optimizer.
+        lr: the learning rate. It needs no decay.
+        betas: β1 places y between z (0) and x (1); β2 is AdamW's.
+        eps: added to √v̂.
+        weight_decay: decoupled, as in AdamW, and taken at y.
+        warmup_steps: the steps over which the rate rises linearly.
+        decoupling_c: C. (1−β1)·C says how much faster than in the original method x follows z, and
+            5 to 20 works best. None is the original.
+        storage: "full" keeps z, x and v (16 bytes a parameter with its weight); "lean" takes 12, and
+            "compact" 8.
+        r, weight_lr_power: step t has the weight tʳ·γₜ^power in the average.
+        inner_momentum: above 0, z follows a moving average of the gradient, for 4 more bytes.
+    """
+
+    DIRECTION = ADAM
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float = Default(2e-3),
+        betas: tuple[float, float] = (0.95, 0.99),
+        eps: float = 1e-8,
+        weight_decay: float = Default(0.0),
+        warmup_steps: int = 0,
+        decoupling_c: float | None = 100.0,
+        storage: str = "full",
+        *,
+        r: float = 0.0,
+        weight_lr_power: float = 2.0,
+        inner_momentum: float = 0.0,
+    ) -> None:
+        super().__init__(
+            params,
+            lr=lr,
+            betas=betas,
+            eps=eps,
+            weight_decay=weight_decay,
+            warmup_steps=warmup_steps,
+            decoupling_c=decoupling_c,
+            storage=storage,
+            r=r,
+            weight_lr_power=weight_lr_power,
+            inner_momentum=inner_momentum,
+        )

@@ -1,0 +1,168 @@
+"""The hooks by which a model tells an optimizer's `Modes` that something looks at it, or wants a gradient."""
+
+from functools import partial
+from types import MethodType
+from typing import Any
+
+import torch
+from torch.nn import Module
+from torch.utils.hooks import RemovableHandle
+
+from sharded_sf.engines.names import bare_module, layers
+from sharded_sf.optim.modes import Modes
+from sharded_sf.rules.points import Point
+
+_FOLLOWERS = "_sharded_sf_hooks"  # the attribute in which a module lists the `ModelHooks` that are on it
+
+
+class ModelHooks:
+    """Every part of a model has the hooks on state dicts. A forward hook costs time, so only its roots have that.
+
+    A root is an outermost module that training calls. An evaluation may enter anywhere else, as `generate` does
+    under peft. So `eval()` on a root puts a forward hook on each part, until the next pass or switch.
+    """
+
+    def __init__(self, modes: Modes | None, search_again: Any = None) -> None:
+        self._modes, self._search_again = modes, search_again
+        self._state_hooks: dict[int, tuple[Module, list[RemovableHandle]]] = {}  # by the module's id
+        self._root_hooks: dict[int, RemovableHandle] = {}
+        self._part_hooks: list[RemovableHandle] = []
+        self._load_prefixes: dict[int, str] = {}
+        if modes:
+            modes.after_switch = self._unhook_parts
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """For a module that copies itself without `__getstate__`: the copy's hooks do nothing."""
+        self._before_state_dict()
+        return ModelHooks, (None,)
+
+    def __bool__(self) -> bool:
+        return bool(self._state_hooks)
+
+    def follow(self, root: Module, *, is_called: bool) -> None:
+        """Hook a root. If it is known to be called, it takes the place of earlier roots that are parts of it."""
+        for module in root.modules():
+            if id(module) not in self._state_hooks:
+                self._hook_state_dicts(module)
+        wrappers = {id(module): module for module in layers(root)}
+        if is_called:
+            for key in (set(map(id, root.modules())) & self._root_hooks.keys()) - wrappers.keys():
+                self._root_hooks.pop(key).remove()
+        bare = bare_module(root)
+        for key in wrappers.keys() - self._root_hooks.keys():
+            if wrappers[key] is root or wrappers[key] is bare:  # users call either
+                self._root_hooks[key] = wrappers[key].register_forward_pre_hook(
+                    partial(self._before_root, bare), prepend=True
+                )
+        vars(bare).setdefault("train", MethodType(_train, bare))
+
+    def remove(self) -> None:
+        self._unhook_parts()
+        while self._root_hooks:
+            self._root_hooks.popitem()[1].remove()
+        while self._state_hooks:
+            module, handles = self._state_hooks.popitem()[1]
+            for handle in handles:
+                handle.remove()
+            vars(module)[_FOLLOWERS].remove(self)
+            if not vars(module)[_FOLLOWERS]:
+                _drop_our_attributes(vars(module))
+
+    def _hook_state_dicts(self, module: Module) -> None:
+        handles = [
+            module.register_state_dict_pre_hook(self._before_state_dict),
+            module.register_load_state_dict_pre_hook(self._before_load),
+            module.register_load_state_dict_post_hook(self._after_load),
+        ]
+        for handle in handles[:2]:  # FSDP's own hooks gather the weights, so ours go first
+            handle.hooks_dict_ref().move_to_end(handle.id, last=False)
+        self._state_hooks[id(module)] = module, handles
+        vars(module).setdefault(_FOLLOWERS, []).append(self)
+        vars(module).setdefault("__getstate__", MethodType(_state_for_a_copy, module))
+
+    def _before_root(self, bare: Module, *_: Any) -> None:
+        if self._modes:
+            if not torch.compiler.is_compiling() and self._part_hooks:
+                self._unhook_parts()
+            self._modes.before_forward(not bare.training)  # DeepSpeed's and DDP's own flags can be stale
+
+    def _before_part(self, module: Module, *_: Any) -> None:
+        if not torch.compiler.is_compiling():
+            self._before_root(bare_module(module))
+
+    def _on_eval(self) -> None:
+        if self._modes and self._modes.started and self._modes.shows is not Point.X and not self._part_hooks:
+            parts = (module for key, (module, _) in self._state_hooks.items() if key not in self._root_hooks)
+            self._part_hooks = [part.register_forward_pre_hook(self._before_part, prepend=True) for part in parts]
+            self._search_again()
+
+    def _unhook_parts(self) -> None:
+        while self._part_hooks:
+            self._part_hooks.pop().remove()
+
+    def _before_state_dict(self, *_: Any) -> None:
+        if self._modes:
+            if self._modes.engine and self._modes.started and self._modes.shows is Point.Y:
+                self._modes.engine.check_unchanged()
+            self._modes.look()
+
+    def _before_load(self, module: Module, state_dict: Any, prefix: str, *_: Any) -> None:
+        if self._modes:
+            self._modes.before_model_load()
+            self._load_prefixes[id(module)] = prefix
+
+    def _after_load(self, module: Module, keys: Any) -> None:
+        """Trainer loads its best model with strict=False, and only warns if the names on disk do not match."""
+        modes, prefix = self._modes, self._load_prefixes.pop(id(module), "")
+        if not (modes and modes.started and id(module) in self._root_hooks and keys.unexpected_keys):
+            return
+        missing = set(keys.missing_keys)
+        names: dict[torch.Tensor, list[str]] = {}
+        for name, param in module.named_parameters(prefix.removesuffix("."), remove_duplicate=False):
+            if param.requires_grad:
+                names.setdefault(param, []).append(name)
+        if left_out := [aliases[0] for aliases in names.values() if missing.issuperset(aliases)]:
+            raise RuntimeError(
+                f"the model was loaded only in part, and now mixes two sets of weights: the state dict lacks "
+                f"{left_out[0]}, and has {keys.unexpected_keys[0]}, which the model lacks. Where transformers uses "
+                "other names on disk, as for GPT-NeoX and Mixtral, load with from_pretrained or "
+                "sharded_sf.load_weights. To load only a part on purpose, leave out the keys that the model lacks."
+            )
+
+    def _handle_ids(self, module: Module) -> set[int]:
+        _, handles = self._state_hooks.get(id(module), (module, []))
+        root_hook = [self._root_hooks[id(module)]] if id(module) in self._root_hooks else []
+        return {handle.id for handle in (*handles, *root_hook, *self._part_hooks)}
+
+
+# torch has no hook for `train` or `__getstate__`, so a followed module gets these two as attributes of its own.
+
+
+def _train(module: Module, mode: bool = True) -> Any:
+    result = type(module).train(module, mode)
+    for hooks in vars(module).get(_FOLLOWERS, ()):
+        hooks._unhook_parts() if mode else hooks._on_eval()
+    return result
+
+
+def _state_for_a_copy(module: Module) -> Any:
+    """A pickle or a deep copy holds x, and nothing of ours."""
+    ours: set[int] = set()
+    for hooks in vars(module).get(_FOLLOWERS, ()):
+        hooks._before_state_dict()
+        ours |= hooks._handle_ids(module)
+    state = type(module).__getstate__(module)
+    if isinstance(state, dict):
+        state = dict(state)
+        _drop_our_attributes(state)
+        for name, table in state.items():
+            if name.endswith("_hooks") and isinstance(table, dict):
+                state[name] = type(table)((key, hook) for key, hook in table.items() if key not in ours)
+    return state
+
+
+def _drop_our_attributes(attributes: dict[str, Any]) -> None:
+    attributes.pop(_FOLLOWERS, None)
+    for name, function in ("train", _train), ("__getstate__", _state_for_a_copy):
+        if getattr(attributes.get(name), "__func__", None) is function:
+            del attributes[name]
