@@ -20,10 +20,14 @@ CHECKPOINT_COMMANDS = {
         "make every tensor whole; DST loads as x too",
     ),
     "shard": ("format.convert", "shard_checkpoint", "split into rank files of about equal size"),
-    "export": ("format.convert", "export_model", "write x alone, as a folder that from_pretrained loads"),
+    "export": ("format.convert", "export_model", "write x alone, as a model or adapter that from_pretrained loads"),
     "inspect": ("format.describe", "inspect_checkpoint", "show the step, hyperparameters, layout and sizes"),
     "verify": ("format.verify", "verify_checkpoint", "check every checksum, the coverage, and for NaN or inf"),
-    "import": ("checkpoint.importers", "import_checkpoint", "convert from DeepSpeed, DCP, Trainer or torch.save"),
+    "import": (
+        "checkpoint.importers",
+        "import_checkpoint",
+        "convert from DeepSpeed, DCP, Trainer, a model or torch.save",
+    ),
 }
 # Subcommand: the module whose `main` parses the arguments itself, and its summary.
 OTHER_COMMANDS = {

@@ -10,12 +10,12 @@ from sharded_sf.format.convert import Contents
 from sharded_sf.format.disk import make_folder, sync, write_companions, write_synced
 from sharded_sf.format.errors import CheckpointError, about
 from sharded_sf.format.header import Entry
-from sharded_sf.format.layouts import MODEL_FILE, MODEL_INDEX, is_file_of_a_save, rank_file_name, save_prefix
+from sharded_sf.format.layouts import is_file_of_a_save, rank_file_name, save_prefix
 from sharded_sf.format.manifest import FORMAT, MANIFEST, Manifest, open_regular, read_manifest
+from sharded_sf.format.model_folder import ADAPTER_WEIGHTS, MODEL_WEIGHTS
 from sharded_sf.format.writer import write_files
 
 _SHARED = "all ranks must save to the same folder on a shared file system"
-_PRETRAINED_WEIGHTS = {MODEL_FILE, MODEL_INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json"}
 
 
 def write_and_commit(folder: Path, contents: Contents, entries: list[Entry], ranks: Ranks) -> None:
@@ -74,7 +74,7 @@ def _check_replaceable(folder: Path) -> None:
             start = file.read(256)
             if start and not re.search(rf'"{FORMAT}"|"save_id"'.encode(), start):
                 raise CheckpointError("belongs to something else; save to another folder")
-    models = {name for name in _PRETRAINED_WEIGHTS if (folder / name).exists()}
+    models = {name for name in MODEL_WEIGHTS + ADAPTER_WEIGHTS if (folder / name).exists()}
     if models and (left := models - _files_in(folder)):  # a consolidated checkpoint's own go with it
         raise CheckpointError(
             f"{folder} holds {min(left)}, which from_pretrained would go on loading in place of the new weights; "

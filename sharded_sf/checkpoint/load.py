@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from sharded_sf.checkpoint.adapters import narrow_to_saved
 from sharded_sf.checkpoint.live import Held, LiveRun
 from sharded_sf.checkpoint.matching import Sources, check_state, match_groups, match_tensors
 from sharded_sf.checkpoint.ordinary import open_ordinary_model
@@ -43,6 +44,7 @@ def load_checkpoint(path: StrPath, model: Any, optimizer: Any) -> Any:
     ranks, live = Ranks(), LiveRun(model, optimizer)
     manifest = _agreed_manifest(path, ranks)
     with ranks.together():
+        narrow_to_saved(live, path, manifest)
         with about(path):
             sources = match_tensors(live, manifest.tensors)
             check_state(live, manifest, sources)
@@ -80,7 +82,9 @@ def load_weights(source: StrPath | Mapping[str, torch.Tensor], model: Any, optim
     manifest = _agreed_manifest(folder, ranks) if folder and is_checkpoint else None
     with ranks.together():
         if not manifest:
-            tensors, read = open_ordinary_model(source)
+            tensors, read = open_ordinary_model(source, live)
+        elif folder:
+            narrow_to_saved(live, folder, manifest)
         with about(folder or "the state dict"):
             sources = match_tensors(live, manifest.tensors if manifest else tensors)
         if folder and manifest:

@@ -1,6 +1,5 @@
 """Saving a live run."""
 
-import copy
 import logging
 import threading
 from collections.abc import Callable, Iterator, Mapping
@@ -9,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
 from sharded_sf.checkpoint.commit import write_and_commit
+from sharded_sf.checkpoint.companions import model_companions
 from sharded_sf.checkpoint.live import LiveRun, as_json
 from sharded_sf.checkpoint.rank_state import encode_rank_state
 from sharded_sf.checkpoint.ranks import Ranks
@@ -100,7 +99,7 @@ def save_checkpoint(
             states[rank_state_name(ranks.rank)] = _encoded(rank_state, "rank_state")
         if ranks.rank == 0:
             manifest.extra = as_json(extra, "extra")
-            companions = _model_configs(live.engine.module) | _read_files(files or {})
+            companions = model_companions(live) | _read_files(files or {})
             if modules := live.modules_with_extra_state():
                 extra_states = {key: module.get_extra_state() for key, module in modules.items()}
                 states[MODULE_STATE] = _encoded(extra_states, "a module's extra state")
@@ -147,19 +146,6 @@ def _copy_to_host(entries: list[Entry], read: Read) -> Read:
     jobs = ((entry.slot, part) for entry in entries for part in parts(entry.piece, JOB_BYTES // 4))
     for_each(lambda job: np.copyto(view(*job), read(*job), casting="no"), jobs)
     return view
-
-
-def _model_configs(module: torch.nn.Module) -> dict[str, bytes]:
-    """The configs of a `transformers` model, as its `save_pretrained` would write them."""
-    configs = {}
-    for name in ("config", "generation_config"):
-        if not hasattr(getattr(module, name, None), "to_json_string"):
-            continue
-        config = copy.deepcopy(getattr(module, name))
-        if name == "config":  # FSDP2 gives the model a subclass
-            config.architectures = [type(module).__name__.removeprefix("FSDP")]
-        configs[f"{name}.json"] = config.to_json_string().encode()
-    return configs
 
 
 def _read_files(files: Mapping[str, bytes | StrPath]) -> dict[str, bytes]:

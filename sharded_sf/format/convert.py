@@ -2,13 +2,13 @@
 
 import json
 from collections import Counter
-from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
+from sharded_sf.format.adapter import ADAPTER_RECORD, exportable_adapter, is_of_peft_model
 from sharded_sf.format.arrays import Read, numpy_dtype, read_model
 from sharded_sf.format.disk import check_destination, staged, write_companions, write_synced
 from sharded_sf.format.dtypes import WEIGHT_DTYPES
@@ -16,7 +16,9 @@ from sharded_sf.format.errors import CheckpointError, about, expect_choice
 from sharded_sf.format.header import Entry
 from sharded_sf.format.layouts import INDEX_SUFFIX, parse_size, plan_ranks, plan_whole, save_prefix
 from sharded_sf.format.manifest import MANIFEST, MAX_FILES, Manifest, StrPath, TensorInfo, parse_json
+from sharded_sf.format.model_folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS, MODEL_CONFIG
 from sharded_sf.format.reader import Reader, read_companions
+from sharded_sf.format.verify import all_finite, check_values, trained_names
 from sharded_sf.format.writer import write_files
 from sharded_sf.pieces import Piece
 
@@ -64,26 +66,44 @@ def export_model(
 ) -> None:
     """Write x alone, with the companion files, as a folder that `from_pretrained` loads.
 
-    x is unrounded, unless `dtype` (a torch dtype or its name) casts it as `model.to(dtype)` would.
+    x is unrounded, unless `dtype` (a torch dtype or its name) casts it as `model.to(dtype)` would. A `peft`
+    model is written as its adapter. A NaN, or an infinity in a trained weight, is refused.
     """
     cast = None if dtype is None else expect_choice(str(dtype).removeprefix("torch."), WEIGHT_DTYPES, "dtype")
     max_bytes, folder = parse_size(max_shard_size), check_destination(dst, [src], overwrite)
     manifest, read, companions = _open(src)
-    entries = {
-        entry.key: entry._replace(dtype=cast) if cast and entry.dtype in WEIGHT_DTYPES else entry
-        for entry in _model_entries(manifest.tensors)
-    }
+    trained = trained_names(manifest)
 
-    def read_cast(slot: str, piece: Piece) -> np.ndarray:
-        values = read_model(read, manifest.tensors[piece.name], piece)
-        return _cast(values, entries[piece.name].dtype, piece.name)
+    def entry_of(key: str, name: str) -> Entry:
+        entry = _model_entry(name, manifest.tensors[name])
+        return entry._replace(key=key, dtype=_exported_dtype(entry.dtype, cast))
 
-    if "config.json" in companions:
-        companions["config.json"] = _config_with_dtype(companions["config.json"], list(entries.values()))
-    plan, index = plan_whole("model", entries.values(), max_bytes)
+    def read_checked(slot: str, piece: Piece) -> np.ndarray:
+        info = manifest.tensors[piece.name]
+        values = read_model(read, info, piece)
+        exported = _cast(values, _exported_dtype(info.model_dtype, cast), piece.name)
+        if not all_finite(exported):
+            check_values(values, f"{src}: {piece.name}", trained=piece.name in trained)
+            # A mask of float32's lowest value works as well when bfloat16 rounds it to minus infinity.
+            if info.kind != "buffer" and (np.isinf(exported) != np.isinf(values)).any():
+                raise _too_large(piece.name, exported.dtype.name)
+        return exported
+
+    if is_of_peft_model(manifest.tensors, companions):
+        with about(src):
+            adapter = exportable_adapter(manifest.tensors, trained, companions)
+        plan = {ADAPTER_WEIGHTS[0]: [entry_of(key, name) for key, name in adapter.tensors.items()]}  # peft reads one
+        companions = {name: file for name, file in companions.items() if name not in (ADAPTER_RECORD, MODEL_CONFIG)}
+        companions[ADAPTER_CONFIG] = json.dumps(adapter.config, indent=2).encode() + b"\n"
+    else:
+        entries = [entry_of(name, name) for name, info in manifest.tensors.items() if info.in_model]
+        if MODEL_CONFIG in companions:
+            companions[MODEL_CONFIG] = _config_with_dtype(companions[MODEL_CONFIG], entries)
+        plan, index = plan_whole("model", entries, max_bytes)
+        companions |= index
     with staged(folder) as staging:
-        write_files(staging, plan, read_cast, manifest, "export")
-        write_companions(staging, companions | index)
+        write_files(staging, plan, read_checked, manifest, "export")
+        write_companions(staging, companions)
 
 
 def write_consolidated(contents: Contents, folder: Path, max_bytes: int, label: str) -> None:
@@ -99,7 +119,10 @@ def write_consolidated(contents: Contents, folder: Path, max_bytes: int, label: 
         for slot, dtype in info.slots.items()
         if slot != info.model_slot or not info.in_model
     )
-    model_plan, model_index = plan_whole("model", _model_entries(tensors), max_bytes)
+    # Under the usual name, `from_pretrained` would open a peft model's file and know none of its tensors.
+    stem = "peft_model" if is_of_peft_model(tensors, companions) else "model"
+    weights = (_model_entry(name, info) for name, info in tensors.items() if info.in_model)
+    model_plan, model_index = plan_whole(stem, weights, max_bytes)
     state_plan, state_index = plan_whole("optimizer", state, max_bytes)
 
     def read_with_x(slot: str, piece: Piece) -> np.ndarray:
@@ -119,20 +142,24 @@ def _open(src: StrPath) -> Contents:
     return Contents(reader.manifest, reader.read, carried)
 
 
-def _model_entries(tensors: Mapping[str, TensorInfo]) -> list[Entry]:
-    return [
-        Entry(name, info.model_slot, Piece.whole(name, info.shape), info.model_dtype)
-        for name, info in tensors.items()
-        if info.in_model
-    ]
+def _model_entry(name: str, info: TensorInfo) -> Entry:
+    return Entry(name, info.model_slot, Piece.whole(name, info.shape), info.model_dtype)
+
+
+def _exported_dtype(stored: str, cast: str | None) -> str:
+    return cast if cast and stored in WEIGHT_DTYPES else stored
 
 
 def _cast(values: np.ndarray, dtype: str, name: str) -> np.ndarray:
     try:
-        with np.errstate(over="raise"):
+        with np.errstate(over="raise", invalid="ignore"):
             return values.astype(numpy_dtype(dtype), copy=False)
     except FloatingPointError:
-        raise CheckpointError(f"{name} has values too large for {dtype}") from None
+        raise _too_large(name, dtype) from None
+
+
+def _too_large(name: str, dtype: str) -> CheckpointError:
+    return CheckpointError(f"{name} has values too large for {dtype}")
 
 
 def _config_with_dtype(config: bytes, entries: list[Entry]) -> bytes:
@@ -140,7 +167,7 @@ def _config_with_dtype(config: bytes, entries: list[Entry]) -> bytes:
     numel = Counter[str]()
     for entry in entries:
         numel[entry.dtype] += entry.piece.numel * (entry.dtype in WEIGHT_DTYPES)
-    with about("config.json"):
+    with about(MODEL_CONFIG):
         settings = parse_json(config, "the model's config")
     if "model_type" not in settings or not +numel:
         return config

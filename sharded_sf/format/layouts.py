@@ -5,12 +5,11 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from decimal import Decimal
-from pathlib import Path
 
 from sharded_sf.format.dtypes import DTYPES
-from sharded_sf.format.errors import CheckpointError, about, expect
+from sharded_sf.format.errors import CheckpointError
 from sharded_sf.format.header import Entry
-from sharded_sf.format.manifest import TensorInfo, expect_file_name, parse_json
+from sharded_sf.format.manifest import TensorInfo
 from sharded_sf.pieces import Piece
 
 Plan = dict[str, list[Entry]]
@@ -77,16 +76,6 @@ def plan_whole(stem: str, entries: Iterable[Entry], max_bytes: int) -> tuple[Pla
     weight_map = {entry.key: name for name, group in plan.items() for entry in group}
     index = json.dumps({"metadata": {"total_size": total}, "weight_map": weight_map}, indent=2)
     return plan, {stem + INDEX_SUFFIX: index.encode()}
-
-
-def model_files(folder: Path) -> list[Path]:
-    """The safetensors files that `from_pretrained` would read in a folder."""
-    single, index = folder / MODEL_FILE, folder / MODEL_INDEX
-    if single.exists() or not index.exists():
-        return [single]
-    with about(index):
-        weight_map = expect(parse_json(index.read_bytes(), "the index").get("weight_map"), dict, "weight_map")
-        return sorted({folder / expect_file_name(name) for name in weight_map.values()})
 
 
 def parse_size(size: int | str) -> int:

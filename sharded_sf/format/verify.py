@@ -11,6 +11,8 @@ from sharded_sf.format.parallel import JOB_BYTES, for_each, parts, progress_bar
 from sharded_sf.format.reader import Reader, read_companions
 from sharded_sf.pieces import Piece
 
+_EXPONENT_BITS = {"float16": 0x7C00, "bfloat16": 0x7F80}  # all are set in an infinity and in a NaN
+
 
 def verify_checkpoint(src: StrPath) -> Manifest:
     """Raise unless every checksum matches, every element is stored exactly once, and none is NaN.
@@ -24,17 +26,13 @@ def verify_checkpoint(src: StrPath) -> Manifest:
         for counter, value in info.counters.items():
             if isinstance(value, float) and not math.isfinite(value):
                 raise CheckpointError(f"{reader.folder}: the counter {counter} of {name} is {value}")
-    trained = _trained(reader.manifest)
+    trained = trained_names(reader.manifest)
 
     def check(job: tuple[str, Piece]) -> None:
         slot, piece = job
         values = reader.read(slot, piece)
-        with np.errstate(invalid="ignore"):  # a signalling NaN would warn
-            if not np.isfinite(values).all():
-                if np.isnan(values).any():
-                    raise CheckpointError(f"{reader.folder}: {piece.name}.{slot} holds NaN")
-                if piece.name in trained:
-                    raise CheckpointError(f"{reader.folder}: {piece.name}.{slot} holds an infinite value")
+        if not all_finite(values):
+            check_values(values, f"{reader.folder}: {piece.name}.{slot}", trained=piece.name in trained)
         bar.update(values.nbytes)
 
     jobs = (
@@ -48,7 +46,24 @@ def verify_checkpoint(src: StrPath) -> Manifest:
     return reader.manifest
 
 
-def _trained(manifest: Manifest) -> set[str]:
+def all_finite(values: np.ndarray) -> bool:
+    """Tell whether no value is NaN or infinite."""
+    if exponent := _EXPONENT_BITS.get(values.dtype.name):  # numpy would widen these one at a time
+        return bool((values.view(np.uint16) & 0x7FFF).max(initial=0) < exponent)
+    with np.errstate(invalid="ignore"):  # a signalling NaN would warn
+        return bool(np.isfinite(values).all())
+
+
+def check_values(values: np.ndarray, subject: str, *, trained: bool) -> None:
+    """Raise if a value is NaN, or if a trained tensor's is infinite."""
+    with np.errstate(invalid="ignore"):
+        if np.isnan(values).any():
+            raise CheckpointError(f"{subject} holds NaN")
+        if trained and np.isinf(values).any():
+            raise CheckpointError(f"{subject} holds an infinite value")
+
+
+def trained_names(manifest: Manifest) -> set[str]:
     """An optimizer may hold frozen weights too. They have no state, but nor has anything under bare SGD."""
     held = {name for name, info in manifest.tensors.items() if info.kind == "trainable"}
     with_state = {name for name in held if len(manifest.tensors[name].slots) > 1}

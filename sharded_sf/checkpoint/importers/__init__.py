@@ -2,9 +2,12 @@
 
 from pathlib import Path
 
+from sharded_sf.checkpoint.importers.adapter import find_adapter
 from sharded_sf.checkpoint.importers.dcp import read_dcp
+from sharded_sf.checkpoint.importers.folders import read_folder, weights_alone
+from sharded_sf.checkpoint.importers.pickles import TorchFiles
 from sharded_sf.checkpoint.importers.run import Run
-from sharded_sf.checkpoint.importers.state_dicts import read_state_dicts
+from sharded_sf.checkpoint.importers.state_dicts import run_from
 from sharded_sf.checkpoint.importers.translate import translate
 from sharded_sf.checkpoint.importers.zero import find_zero_folder, read_zero
 from sharded_sf.format.convert import DEFAULT_SHARD_SIZE, write_consolidated
@@ -28,6 +31,7 @@ def import_checkpoint(
 
     The optimizer may have been ours, `schedulefree`'s AdamW, or AdamW. `names` lists its parameters in
     order, or is a file with one a line; it is needed only where the saved state leaves them in doubt.
+    A model's folder with no optimizer state becomes a checkpoint of the weights alone.
     """
     source = Path(src)
     if not source.exists():
@@ -36,11 +40,13 @@ def import_checkpoint(
     if not (names is None or isinstance(names, list)):
         names = _read_names(Path(names))
     try:
-        contents = translate(_read_run(source, names))
+        run = _read_run(source, names)
+        contents = translate(run) if run.groups else weights_alone(run)
     except (AttributeError, LookupError, TypeError, ValueError, ArithmeticError, RecursionError) as error:
         # A pickle can hold anything in any place, and these are the ways in which that shows.
         raise CheckpointError(f"{src} is not laid out as its format requires: {error!r}") from error
     contents.companions.update({name: (source / name).read_bytes() for name in _CONFIGS if (source / name).is_file()})
+    contents.companions.update(run.companions)
     write_consolidated(contents, folder, max_bytes, "import")
 
 
@@ -50,8 +56,16 @@ def _read_run(source: Path, names: list[str] | None) -> Run:
     if (source / ".metadata").exists() or any(source.glob("*.distcp")):
         return read_dcp(source, names)
     if zero_folder := find_zero_folder(source):
-        return read_zero(zero_folder)
-    return read_state_dicts(source, names)
+        # Trainer saves an adapter beside the folder of the tag.
+        beside = zero_folder.absolute().parent
+        is_trainers = zero_folder != source or (beside / "trainer_state.json").exists()
+        return read_zero(zero_folder, find_adapter(beside) if is_trainers else None)
+    if source.is_dir():
+        return read_folder(source, names)
+    files = TorchFiles()
+    tree = files.load(source)
+    files.check()
+    return run_from(tree, source, names)
 
 
 def _read_names(path: Path) -> list[str]:

@@ -3,14 +3,11 @@
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from sharded_sf.checkpoint.importers.pickles import DiskTensor, TorchFiles, unpickle
-from sharded_sf.checkpoint.importers.run import Run, SavedTensor, Scattered
+from sharded_sf.checkpoint.importers.run import Run, Scattered, restore_ties
 from sharded_sf.checkpoint.importers.state_dicts import run_from
 from sharded_sf.format.errors import CheckpointError, about, expect_count, expect_shape
 from sharded_sf.format.manifest import expect_file_name, open_regular
-from sharded_sf.format.parallel import JOB_BYTES, parts
 from sharded_sf.pieces import Piece
 
 
@@ -37,7 +34,7 @@ def read_dcp(folder: Path, names: list[str] | None) -> Run:
             node[leaf] = _value(key, getattr(description, "state", None), items)
     run = run_from(_with_lists(tree), folder, names)
     run.ranks = len(writers)
-    _restore_ties(run.tensors)
+    restore_ties(run.tensors)
     return run
 
 
@@ -62,32 +59,3 @@ def _with_lists(node: Any) -> Any:
     if node and all(isinstance(key, int) for key in node):
         return [_with_lists(node[key]) for key in sorted(node)]
     return {key: _with_lists(value) for key, value in node.items()}
-
-
-def _restore_ties(tensors: dict[str, SavedTensor]) -> None:
-    """DCP stores a tied weight under each name, but its state under one. The others must become x too."""
-
-    def sample(tensor: SavedTensor) -> tuple[Any, ...]:
-        weight = tensor.weight
-        return weight.shape, weight.dtype, weight.read(weight.whole.part(0, 256)).tobytes()
-
-    trained: dict[tuple[Any, ...], list[SavedTensor]] = {}
-    for tensor in tensors.values():
-        if tensor.state:
-            trained.setdefault(sample(tensor), []).append(tensor)
-    for name, tensor in list(tensors.items()):
-        for twin in [] if tensor.state else trained.get(sample(tensor), []):
-            if _same_and_not_constant(tensor.weight, twin.weight):
-                twin.ties.append(name)
-                del tensors[name]
-                break
-
-
-def _same_and_not_constant(a: Scattered, b: Scattered) -> bool:
-    varies = False
-    for piece in parts(a.whole, JOB_BYTES // 8):
-        values = a.read(piece)
-        if not np.array_equal(values, b.read(piece)):
-            return False
-        varies = varies or bool((values != values[0]).any())
-    return varies

@@ -1,35 +1,48 @@
 """A saved run in terms that no longer depend on the format that it came in."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from math import prod
-from typing import Any, Self
+from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 
 from sharded_sf.checkpoint.importers.pickles import DiskTensor
 from sharded_sf.format.arrays import copy_overlap, empty
 from sharded_sf.format.errors import CheckpointError
+from sharded_sf.format.parallel import JOB_BYTES, parts
 from sharded_sf.pieces import Piece
+
+
+class Stored(Protocol):
+    """A tensor whose elements are read on demand: from a file, or from a conversion of what is in files."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    @property
+    def dtype(self) -> str: ...
+
+    def read(self, start: int, stop: int) -> np.ndarray: ...
 
 
 @dataclass(frozen=True)
 class Scattered:
-    """A tensor whose pieces lie in files. Each `DiskTensor` holds its piece's elements in order."""
+    """A tensor whose pieces lie in files. Each `Stored` holds its piece's elements in order."""
 
     shape: tuple[int, ...]
     dtype: str
-    parts: tuple[tuple[Piece, DiskTensor], ...]
+    parts: tuple[tuple[Piece, Stored], ...]
 
     def __post_init__(self) -> None:
-        fits = all(piece.numel == disk.numel and disk.dtype == self.dtype for piece, disk in self.parts)
+        fits = all(piece.numel == prod(disk.shape) and disk.dtype == self.dtype for piece, disk in self.parts)
         if not fits or sum(map(self.whole.overlap, (piece for piece, _ in self.parts))) != prod(self.shape):
             raise CheckpointError(f"the saved parts do not make up a tensor of shape {self.shape}")
 
     @classmethod
-    def of(cls, tensor: DiskTensor) -> Self:
+    def of(cls, tensor: Stored) -> Self:
         return cls(tensor.shape, tensor.dtype, ((Piece.whole("", tensor.shape), tensor),))
 
     @property
@@ -46,6 +59,14 @@ class Scattered:
         if copied != target.numel:
             raise CheckpointError(f"the saved parts of {target.name} overlap or leave a gap")
         return out
+
+
+class StoredModel(NamedTuple):
+    """A model's state dict, and what else is known of it."""
+
+    tensors: Mapping[str, Any]
+    in_order: bool = True  # whether the names come in the order of the model's parameters
+    buffers: Collection[str] = ()
 
 
 @dataclass
@@ -65,6 +86,36 @@ class Run:
     ranks: int = 1
     engine: dict[str, Any] = field(default_factory=dict)
     extra: dict[str, Any] = field(default_factory=dict)
+    companions: dict[str, bytes] = field(default_factory=dict)
+
+
+def restore_ties(tensors: dict[str, SavedTensor]) -> None:
+    """DCP and peft store a tied weight under each name, but its state under one. The others must become x too."""
+
+    def sample(tensor: SavedTensor) -> tuple[Any, ...]:
+        weight = tensor.weight
+        return weight.shape, weight.dtype, weight.read(weight.whole.part(0, 256)).tobytes()
+
+    trained: dict[tuple[Any, ...], list[SavedTensor]] = {}
+    for tensor in tensors.values():
+        if tensor.state:
+            trained.setdefault(sample(tensor), []).append(tensor)
+    for name, tensor in list(tensors.items()):
+        for twin in [] if tensor.state else trained.get(sample(tensor), []):
+            if _same_and_not_constant(tensor.weight, twin.weight):
+                twin.ties.append(name)
+                del tensors[name]
+                break
+
+
+def _same_and_not_constant(a: Scattered, b: Scattered) -> bool:
+    varies = False
+    for piece in parts(a.whole, JOB_BYTES // 8):
+        values = a.read(piece)
+        if not np.array_equal(values, b.read(piece)):
+            return False
+        varies = varies or bool((values != values[0]).any())
+    return varies
 
 
 def plain(value: Any) -> Any:

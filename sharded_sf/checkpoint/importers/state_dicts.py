@@ -1,57 +1,42 @@
-"""A model's and an optimizer's state dicts, as `torch.save`, Trainer or Accelerate wrote them."""
+"""A model's and an optimizer's state dicts, wherever they are in what was saved."""
 
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from sharded_sf.checkpoint.importers.pickles import DiskTensor, StandIn, TorchFiles
+from sharded_sf.checkpoint.importers.pickles import DiskTensor, StandIn
 from sharded_sf.checkpoint.importers.run import (
     Run,
     SavedTensor,
     Scattered,
+    StoredModel,
     hyperparameters,
     own_names,
     plain_items,
 )
-from sharded_sf.checkpoint.importers.safetensors_model import read_safetensors_model
 from sharded_sf.format.dtypes import WEIGHT_DTYPES
 from sharded_sf.format.errors import CheckpointError, about, some_of
-from sharded_sf.format.layouts import MODEL_FILE, MODEL_INDEX
 
 Shape = tuple[int, ...]
 
-_MODEL_KEYS = ("model", "module", "state_dict", "model_state_dict", "model_state", "pytorch_model")
+MODEL_KEYS = ("model", "module", "state_dict", "model_state_dict", "model_state", "pytorch_model")
 _ASK_FOR_NAMES = "list the optimizer's parameters in order, one a line, in a file for --names"
 _NORM_BUFFERS = ("running_mean", "running_var", "num_batches_tracked")
 
 
-def read_state_dicts(source: Path, names: list[str] | None) -> Run:
-    """`source` is one file with both, or a folder with a file for each."""
-    files, in_order = TorchFiles(), True
-    if source.is_dir():
-        paths = sorted(path for path in source.iterdir() if path.suffix in (".pt", ".pth", ".bin"))
-        tree = {path.stem: files.load(path) for path in paths}
-        if tree.keys().isdisjoint(_MODEL_KEYS) and any((source / name).exists() for name in (MODEL_FILE, MODEL_INDEX)):
-            tree["model"], in_order = read_safetensors_model(source), False
-    else:
-        tree = files.load(source)
-    files.check()
-    return run_from(tree, source, names, in_order=in_order)
-
-
-def run_from(tree: Any, source: Path, names: list[str] | None, *, in_order: bool = True) -> Run:
-    """Find the two state dicts in what was saved, whatever their keys. `in_order`: the model's order was kept."""
+def run_from(tree: Any, source: Path, names: list[str] | None, model: StoredModel | None = None) -> Run:
+    """Find the optimizer's state dict in what was saved, whatever its key, and the model's unless that is given."""
     with about(source):
-        optimizer = _find(tree, _is_optimizer, "an optimizer's state dict", ("optimizer",))
-        model = _find(tree, _is_model, "a model's state dict of plain tensors", _MODEL_KEYS)
-        tensors = _model_tensors(model)
+        optimizer = _find_optimizer(tree)
+        model = model or StoredModel(_find(tree, _is_model, "a model's state dict of plain tensors", MODEL_KEYS))
+        tensors = model_tensors(model)
         by_name = {alias: tensor for name, tensor in tensors.items() for alias in (name, *tensor.ties)}
         groups = optimizer["param_groups"]
         states = {str(key): state for key, state in optimizer.get("state", {}).items()}
         states = {key: {slot: _scattered(value) for slot, value in state.items()} for key, state in states.items()}
         keys = [(str(key), number) for number, group in enumerate(groups) for key in group.get("params", [])]
         given = names or _recorded_names(groups)
-        if not given and not in_order:
+        if not given and not model.in_order:
             raise CheckpointError(
                 f"the optimizer's state has no names, and safetensors does not keep the model's order; {_ASK_FOR_NAMES}"
             )
@@ -63,8 +48,22 @@ def run_from(tree: Any, source: Path, names: list[str] | None, *, in_order: bool
             if tensor is None:
                 raise CheckpointError(f"the optimizer's parameter {name} is not in the model")
             tensor.kind, tensor.group, tensor.state = "trainable", group, states.get(key, {})
-    others = {k: v for k, v in tree.items() if v is not model and v is not optimizer} if isinstance(tree, dict) else {}
+    items = tree.items() if isinstance(tree, dict) else ()
+    others = {key: value for key, value in items if value is not model.tensors and value is not optimizer}
     return Run(tensors, [hyperparameters(group) for group in groups], extra=plain_items(others))
+
+
+def has_optimizer(tree: Any) -> bool:
+    return bool(_find_all(tree, _is_optimizer))
+
+
+def recorded_names(tree: Any) -> list[str] | None:
+    """Return the names of the optimizer's parameters, if its state dict has them."""
+    return _recorded_names(_find_optimizer(tree)["param_groups"])
+
+
+def _find_optimizer(tree: Any) -> dict[str, Any]:
+    return _find(tree, _is_optimizer, "an optimizer's state dict", ("optimizer",))
 
 
 def _scattered(value: Any) -> Any:
@@ -80,7 +79,7 @@ def _is_model(node: dict[Any, Any]) -> bool:
     return bool(values) and all(isinstance(value, DiskTensor | Scattered) for value in values)
 
 
-def _find(tree: Any, matches: Callable[[Any], bool], what: str, usual_keys: tuple[str, ...]) -> Any:
+def _find_all(tree: Any, matches: Callable[[Any], bool]) -> dict[tuple[str, ...], Any]:
     found = {}
     queue: list[tuple[tuple[str, ...], Any]] = [((), tree)]
     for path, node in queue:
@@ -90,7 +89,11 @@ def _find(tree: Any, matches: Callable[[Any], bool], what: str, usual_keys: tupl
             children = node.items() if isinstance(node, dict) else enumerate(node)
             if not (isinstance(node, dict) and _is_optimizer(node)):
                 queue += [((*path, str(key)), child) for key, child in children if not isinstance(child, StandIn)]
-    if not found:
+    return found
+
+
+def _find(tree: Any, matches: Callable[[Any], bool], what: str, usual_keys: tuple[str, ...]) -> Any:
+    if not (found := _find_all(tree, matches)):
         raise CheckpointError(f"found no {what.partition(' ')[2]}; import needs the model's and the optimizer's")
     usual = [node for path, node in found.items() if path and path[-1] in usual_keys]
     if len(found) > 1 and len(usual) != 1:
@@ -99,17 +102,17 @@ def _find(tree: Any, matches: Callable[[Any], bool], what: str, usual_keys: tupl
     return (usual or list(found.values()))[0]
 
 
-def _model_tensors(model: dict[str, Any]) -> dict[str, SavedTensor]:
+def model_tensors(model: StoredModel) -> dict[str, SavedTensor]:
     tensors: dict[str, SavedTensor] = {}
     first_with: dict[Scattered, SavedTensor] = {}
-    for saved_name, name in own_names(model).items():
-        if name.endswith("_extra_state") or not isinstance(weight := _scattered(model[saved_name]), Scattered):
+    for saved_name, name in own_names(model.tensors).items():
+        if name.endswith("_extra_state") or not isinstance(weight := _scattered(model.tensors[saved_name]), Scattered):
             continue
         if weight.whole.numel and weight in first_with:
             first_with[weight].ties.append(name)
             continue
         # A state dict does not tell buffers from frozen weights, and nothing that follows needs it to.
-        buffer = weight.dtype not in WEIGHT_DTYPES or name.endswith(_NORM_BUFFERS)
+        buffer = weight.dtype not in WEIGHT_DTYPES or name.endswith(_NORM_BUFFERS) or name in model.buffers
         tensors[name] = first_with[weight] = SavedTensor(weight, weight.dtype, "buffer" if buffer else "frozen")
     return tensors
 

@@ -1,12 +1,13 @@
 """DeepSpeed's own checkpoints of ZeRO stages 1, 2 and 3."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from itertools import accumulate
 from math import prod
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from sharded_sf.checkpoint.importers.adapter import StoredAdapter
 from sharded_sf.checkpoint.importers.pickles import DiskTensor, TorchFiles
 from sharded_sf.checkpoint.importers.run import (
     Run,
@@ -17,8 +18,10 @@ from sharded_sf.checkpoint.importers.run import (
     plain_items,
     without_wrappers,
 )
+from sharded_sf.format.adapter import is_of_peft_model
 from sharded_sf.format.errors import CheckpointError, about, some_of
 from sharded_sf.format.manifest import expect_file_name
+from sharded_sf.format.model_folder import ADAPTER_CONFIG
 from sharded_sf.pieces import Piece
 
 _ENGINE_COUNTERS = ("global_steps", "global_samples", "skipped_steps")
@@ -57,7 +60,8 @@ def find_zero_folder(source: Path) -> Path | None:
     return None
 
 
-def read_zero(folder: Path) -> Run:
+def read_zero(folder: Path, adapter: StoredAdapter | None) -> Run:
+    """Read one save. `adapter` is the one that Trainer saved beside it, if any."""
     files = TorchFiles()
     paths, ranks = _load_optimizers(folder, files)
     stage3 = "fp32_flat_groups" in ranks[0]
@@ -92,7 +96,23 @@ def read_zero(folder: Path) -> Run:
         engine["loss_scale"] = {key: scaler[key] for key in _SCALER_COUNTERS}
     client_state = {k: v for k, v in model.items() if v is not None and not _DEEPSPEED_KEYS.fullmatch(k)}
     named = {without_wrappers(name): tensor for name, tensor in tensors.items()}
-    return Run(named, groups[0], len(ranks), {"deepspeed": plain(engine)}, plain_items(client_state))
+    run = Run(named, groups[0], len(ranks), {"deepspeed": plain(engine)}, plain_items(client_state))
+    if adapter:
+        adapter.add_to(run)
+    elif _excludes_frozen(model, ranks[0].get("zero_stage", 0), tensors):
+        raise CheckpointError(
+            f"{folder} was saved with exclude_frozen_parameters, so it lacks any frozen weights. For a peft model, "
+            f"import Trainer's checkpoint folder, which has the {ADAPTER_CONFIG}; otherwise save without that option"
+        )
+    return run
+
+
+def _excludes_frozen(model: dict[str, Any], stage: int, saved: Collection[str]) -> bool:
+    """Stages 2 and 3 show it by not listing frozen shapes. Under stage 1 it shows only in what is missing."""
+    if stage >= 2:
+        return model.get("frozen_param_shapes", {}) is None
+    lacks_base_layers = is_of_peft_model(saved, {}) and not any(".base_layer." in name for name in saved)
+    return lacks_base_layers or any(name not in saved for name in model["shared_params"].values())
 
 
 def _load_optimizers(folder: Path, files: TorchFiles) -> tuple[list[Path], list[dict[str, Any]]]:

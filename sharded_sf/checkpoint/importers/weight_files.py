@@ -1,28 +1,35 @@
-"""A model in safetensors files, as Trainer and Accelerate save it, with its tensors left on disk."""
+"""A model's files, as `save_pretrained`, Trainer and Accelerate write them, with its tensors left on disk."""
 
+import zipfile
 from math import prod
 from pathlib import Path
 
-from sharded_sf.checkpoint.importers.pickles import DiskTensor
+from sharded_sf.checkpoint.importers.pickles import DiskTensor, TorchFiles
 from sharded_sf.format.dtypes import DTYPES
 from sharded_sf.format.errors import CheckpointError, about, expect_choice, expect_count, expect_shape
 from sharded_sf.format.header import MAX_HEADER_BYTES
-from sharded_sf.format.layouts import model_files
 from sharded_sf.format.manifest import open_regular, parse_json
 
 _DTYPE_OF = {dtype.code: name for name, dtype in DTYPES.items()}
 
 
-def read_safetensors_model(folder: Path) -> dict[str, DiskTensor]:
-    """The folder's state dict, in no meaningful order."""
+def read_weight_files(paths: list[Path]) -> dict[str, DiskTensor]:
+    """Read a state dict from safetensors or `torch.save` files. Only the latter keep its order."""
     tensors: dict[str, DiskTensor] = {}
-    for path in model_files(folder):
-        with about(path):
-            tensors |= _read_file(path)
+    files = TorchFiles()
+    for path in paths:
+        if path.suffix == ".bin":
+            if path.is_file() and not zipfile.is_zipfile(path):
+                raise CheckpointError(f"{path} is damaged, or in torch's format before 1.6, which load_weights reads")
+            tensors |= {name: value for name, value in files.load(path).items() if isinstance(value, DiskTensor)}
+        else:
+            with about(path):
+                tensors |= _read_safetensors(path)
+    files.check()
     return tensors
 
 
-def _read_file(path: Path) -> dict[str, DiskTensor]:
+def _read_safetensors(path: Path) -> dict[str, DiskTensor]:
     with open_regular(path) as file:
         length = expect_count(int.from_bytes(file.read(8), "little"), "the size of the header", MAX_HEADER_BYTES)
         header = parse_json(file.read(length), "the header")
