@@ -1,4 +1,4 @@
-"""The optimizer's step and its mode switches, in fp32, beside the peers: `python -m benchmarks.step`."""
+"""The optimizer's step, in fp32, beside the peers: `python -m benchmarks.step`."""
 
 import argparse
 import importlib.util
@@ -86,11 +86,6 @@ def temporary_mib(optimizer: torch.optim.Optimizer) -> str:
     return f"{torch.tensor([0, *sizes]).cumsum(0).max() / 2**20:.0f}"
 
 
-def switch(optimizer: torch.optim.Optimizer) -> None:
-    optimizer.eval()
-    optimizer.train()
-
-
 def schedule_free(selected: Mapping[str, Shapes], chart: Path | None) -> None:
     others, rows, extras, speeds = peers(), [], [], {}
     for case, shapes in selected.items():
@@ -101,14 +96,11 @@ def schedule_free(selected: Mapping[str, Shapes], chart: Path | None) -> None:
             ratios = [f"{times[peer] / times[name]:.2f}×" for peer in others]
             share = of_bandwidth(name, shapes, times[name], bandwidth)
             rows.append([case, name, f"{times[name] * 1e3:.3g}", *ratios, share])
-        switching = {name: optimizers[name] for name in ("full", "lean", "schedulefree")}
-        switches = race({name: partial(switch, optimizer) for name, optimizer in switching.items()}, rounds=3)
         memory = [temporary_mib(optimizers[name]) for name in ("full", "schedulefree", "fused AdamW")]
-        extras.append([case, *(f"{seconds * 1e3:.3g}" for seconds in switches.values()), " / ".join(memory)])
-        del optimizers, switching
+        extras.append([case, *memory])
+        del optimizers
     print_table("The step: times as fast as each peer", ["Case", "Storage", "ms", *others, "of copy bandwidth"], rows)
-    header = ["Case", "full", "lean", "schedulefree", "A step's temporaries, MiB: ours / schedulefree / fused AdamW"]
-    print_table("eval() and train(), ms", header, extras)
+    print_table("A step's temporaries, MiB", ["Case", "full", "schedulefree", "fused AdamW"], extras)
     if chart:
         draw(speeds, chart)
 

@@ -1,16 +1,15 @@
 import functools
 import os
-import shutil
 import sys
 from pathlib import Path
 
 import pytest
 
-from tests.ranks import Ranks
+from tests.ranks import DEVICE, Ranks
 
-os.environ.update(DS_ACCELERATOR="cpu", GLOO_SOCKET_IFNAME="lo")
-if not shutil.which("nvidia-smi"):
-    os.environ["TRITON_INTERPRET"] = "1"  # before anything imports Triton
+os.environ.update(DS_ACCELERATOR=DEVICE, GLOO_SOCKET_IFNAME="lo")
+if DEVICE == "cpu":  # before anything imports torch or Triton
+    os.environ.update(CUDA_VISIBLE_DEVICES="", TRITON_INTERPRET="1")
 # DeepSpeed looks for ninja on the PATH, and tests run `accelerate` and `sharded-sf` from it.
 os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
 

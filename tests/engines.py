@@ -20,7 +20,8 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 
 import sharded_sf
-from tests.ranks import reset_accelerate
+from sharded_sf.engines.wrappers import unwrap
+from tests.ranks import DEVICE, reset_accelerate
 
 # Sizes that two and three ranks do not divide, so that shards are padded or empty.
 SHAPES = {
@@ -46,9 +47,9 @@ class Leaf(nn.Module):
             name, weight = self.prefix + leaf, getattr(self, leaf)
             if isinstance(weight, DTensor):  # tensor parallelism
                 weight = weight.full_tensor()
-            seen[name] = weight.detach().clone()
+            seen[name] = weight.detach().to("cpu", copy=True)
             if weight.requires_grad:
-                loss = loss + (weight * slopes[name].to(weight.dtype)).sum()
+                loss = loss + (weight * slopes[name].to(weight)).sum()
         return loss
 
 
@@ -131,8 +132,9 @@ class Run:
     accelerator: object = None
     bare: object = None
     data_ranks: object = None  # the group whose ranks get different data, if that is not all of them
+    trained_at: dict = None  # the weights that the last gradient was taken at
 
-    def step(self, step, gradients=None):
+    def step(self, step, gradients=None, after_backward=lambda: None):
         """One optimizer step whose mean gradient is `slopes(step)`. Each rank's and micro-batch's differs."""
         gradients, setup = gradients or slopes(step, self.shapes), self.setup
         group = self.data_ranks
@@ -141,15 +143,19 @@ class Run:
             tilt = (2 * rank - ranks + 1 + 2 * micro - setup.accumulation + 1) * 3 / 64
             with self.accelerator.accumulate(self.model) if self.accelerator else contextlib.nullcontext():
                 loss = self.model({name: slope + tilt for name, slope in gradients.items()})
+                self.trained_at = self.module.seen
                 if self.accelerator:
                     self.accelerator.backward(loss)
                 elif setup.deepspeed:
                     self.model.backward(loss)
-                    self.model.step()
                 else:
                     (loss / setup.accumulation).backward()
+                after_backward()
+                if setup.deepspeed and not self.accelerator:
+                    self.model.step()
                 if not setup.deepspeed and micro == setup.accumulation - 1:
                     if setup.clip and not getattr(self.bare, "estimating", False):
+                        getattr(self.model, "reshard", lambda: None)()  # after an evaluation, FSDP2's root is gathered
                         clip = getattr(self.model, "clip_grad_norm_", None)
                         clip(setup.clip) if clip else nn.utils.clip_grad_norm_(self.model.parameters(), setup.clip)
                     self.optimizer.step()
@@ -160,6 +166,13 @@ class Run:
         with torch.no_grad():
             self.model(slopes(0, self.shapes))
         return self.module.seen
+
+    def validate(self):
+        """The weights that an ordinary evaluation computes with."""
+        self.model.eval()
+        seen = self.seen()
+        self.model.train()
+        return seen
 
 
 def start(
@@ -176,7 +189,7 @@ def start(
     """`kind` is one of our optimizers by name, or any optimizer class. `options` go to its constructor."""
     ours = isinstance(kind, str)
     kind = getattr(sharded_sf, kind) if ours else kind
-    module = Probe(shapes, ties, seed)
+    module = Probe(shapes, ties, seed).to("cpu" if "offload" in setup.engine else DEVICE)
 
     def make_optimizer(model):
         return kind([group for group in groups(model) if group["params"]], **{"lr": 0.01, **options})
@@ -185,6 +198,9 @@ def start(
     ENGINES[setup.engine](run, make_optimizer)
     if attach and ours:
         run.bare = sharded_sf.attach(run.model, run.optimizer, fused_step=setup.fused)
+    elif ours:
+        run.bare = unwrap(run.optimizer)
+        run.bare.attachment.fused_step = setup.fused
     return run
 
 
@@ -209,7 +225,7 @@ def _fsdp2(run, make_optimizer, **options):
 
 @functools.cache
 def square_mesh():
-    return init_device_mesh("cpu", (2, dist.get_world_size() // 2), mesh_dim_names=("outer", "inner"))
+    return init_device_mesh(DEVICE, (2, dist.get_world_size() // 2), mesh_dim_names=("outer", "inner"))
 
 
 def _hsdp(run, make_optimizer):
@@ -233,7 +249,7 @@ def _fsdp1(run, make_optimizer, use_orig_params=True, **options):
     run.model = fsdp.FullyShardedDataParallel(
         module,
         auto_wrap_policy=fsdp.wrap.ModuleWrapPolicy([Leaf]),
-        device_id=torch.device("cpu"),
+        device_id=torch.device("cpu") if DEVICE == "cpu" else torch.cuda.current_device(),
         use_orig_params=use_orig_params,
         ignored_states=None if use_orig_params else [p for p in module.parameters() if not p.requires_grad],
         **options,

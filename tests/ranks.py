@@ -1,4 +1,4 @@
-"""Real gloo ranks that stay alive between tests, so that a case does not pay for a spawn."""
+"""Real ranks that stay alive between tests, so that a case does not pay for a spawn."""
 
 import gc
 import multiprocessing
@@ -10,6 +10,7 @@ import traceback
 from datetime import timedelta
 
 TIMEOUT = 300
+DEVICE = os.environ.get("SHARDED_SF_TEST_DEVICE", "cpu")  # `make test-gpu` makes it "cuda"
 
 
 def free_port():
@@ -40,7 +41,12 @@ def _serve(rank, size, port, pipe):
     import torch
 
     torch.set_num_threads(1)
-    torch.distributed.init_process_group("gloo", timeout=timedelta(seconds=TIMEOUT))
+    backend = "gloo"
+    if DEVICE == "cuda":  # NCCL needs a GPU for each rank; gloo ranks can share one
+        backend = "nccl" if size <= torch.cuda.device_count() else "gloo"
+        os.environ["LOCAL_RANK"] = str(rank % torch.cuda.device_count())
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    torch.distributed.init_process_group(backend, timeout=timedelta(seconds=TIMEOUT))
     while True:
         function, args, kwargs = pipe.recv()
         if "accelerate" in sys.modules:

@@ -1,15 +1,19 @@
 """What every optimizer promises under every engine, on real ranks, against the float64 equations."""
 
+import tempfile
+from pathlib import Path
+
 import pytest
 import torch
 import torch.distributed as dist
 
 import sharded_sf
 from sharded_sf.optim.entries import local
+from tests import own_saves
 from tests.engines import SHAPES, Probe, Setup, clipped, slopes, start
 from tests.reference import REFERENCES
 
-STEPS = 20
+STEPS, SAVED_AT = 20, 17
 OFFLOAD = {"offload_optimizer": {"device": "cpu"}}
 FP32_ACCUMULATION = {"data_types": {"grad_accum_dtype": "fp32"}}
 BF16_MASTERS = {"bf16": {"enabled": True, "bf16_master_weights_and_grads": True, "bf16_optimizer_states": True}}
@@ -56,46 +60,71 @@ OTHERS = {
 }
 
 
-def assert_shows(run, references, point, slack):
-    for name, weight in run.seen().items():
-        expected = getattr(references[name], point)
+def assert_shows(weights, references, point, slack):
+    for name, reference in references.items():
+        weight, expected = weights[name].cpu(), getattr(reference, point)
         one_rounding = torch.finfo(weight.dtype).eps * expected.abs() if weight.element_size() == 2 else 0
         error = (weight.double() - expected).abs() - one_rounding
         assert error.max() <= slack, f"{name} is {error.max():.2g} from {point}"
 
 
-def keeps_contract(setup, kind, options):
+def keeps_contract(folder, setup, kind, options):
+    """One run only has its constructor swapped, and looks in every way. The other is attached, and never looks."""
     if setup.zero.get("zero_hpz_partition_size"):
         setup.zero["zero_hpz_partition_size"] = dist.get_world_size()
     # Compact storage keeps v in 8 bits of precision, and 20 steps move a weight by up to 0.4.
     slack = 3e-3 if options.get("storage") == "compact" else 1e-5
     references = {name: REFERENCES[kind](weight) for name, weight in Probe().named_parameters()}
-    evaluated, undisturbed = start(setup, kind, **options), start(setup, kind, **options)
-    groups = evaluated.bare.param_groups
+    is_averaged = kind == "RefinedSFAdamW"
+    is_sophia = kind.startswith("Sophia")  # whose first estimate comes before any forward pass
+    looking, undisturbed = start(setup, kind, attach=is_sophia, **options), start(setup, kind, **options)
+    groups = undisturbed.bare.param_groups
     for step in range(1, STEPS + 1):
-        if kind.startswith("Sophia") and step % 10 == 1:
-            for run in evaluated, undisturbed:
+        if is_sophia and step % 10 == 1:
+            for run in looking, undisturbed:
                 with sharded_sf.estimating_hessian(run.optimizer):
                     run.step(100 + step)
             for name, gradient in slopes(100 + step).items():
                 references[name].estimate(gradient, **groups[0])
-        evaluated.step(step)
+        looking.step(step, after_backward=looking.validate if step == 12 and is_averaged else lambda: None)
         undisturbed.step(step)
+        assert_shows(looking.trained_at, references, "y", slack)
         for name, gradient in clipped(slopes(step), setup.clip).items():
             if "frozen" not in name:
                 references[name].step(gradient, **groups[0 if "weight" in name else -1])
-        if step in (1, 9, STEPS):
-            with sharded_sf.averaged(evaluated.optimizer):
-                assert_shows(evaluated, references, "x", slack)
-            assert_shows(evaluated, references, "y", slack)
+        if step in (1, 7):
+            with sharded_sf.averaged(looking.optimizer):
+                assert_shows(looking.seen(), references, "x", slack)
+            assert_shows(looking.seen(), references, "y", slack)
+        elif step == 9:
+            assert_shows(looking.validate(), references, "x", slack)
+        elif step == 15 and (saved := own_saves.save_model(looking, folder)):
+            assert_shows(saved, references, "x", slack)
+        elif step == SAVED_AT:
+            own_saves.save_run(looking, folder)
 
-    if kind == "RefinedSFAdamW":
+    runs = [looking]
+    if is_averaged:
         assert (references["root"].x - references["root"].y).abs().max() > 1e-3, "x and y must be told apart"
-    assert_same(evaluated.seen(), undisturbed.seen())
-    for ours, theirs in zip(evaluated.bare.state.values(), undisturbed.bare.state.values(), strict=True):
-        assert_same(ours, theirs)
-    slot = "h" if kind.startswith("Sophia") else "v"
-    return sum(local(state[slot]).numel() for state in evaluated.bare.state.values()), evaluated.seen()
+        runs.append(resumed := start(setup, kind, attach=False, seed=1, **options))
+        own_saves.load_run(resumed, folder)
+        for step in range(SAVED_AT + 1, STEPS + 1):
+            resumed.step(step)
+    for run in runs:
+        assert_same(run.seen(), undisturbed.seen())
+        for ours, theirs in zip(*map(stepped_states, (run, undisturbed)), strict=True):
+            assert_same(ours, theirs)
+    slot = "h" if is_sophia else "v"
+    return sum(local(state[slot]).numel() for state in looking.bare.state.values()), looking.seen()
+
+
+def stepped_states(run):
+    return [run.bare.state[shard.tensor] for shard in run.bare.engine.shards() if shard.tensor.requires_grad]
+
+
+def on_ranks(pool, setup, kind, options):
+    with tempfile.TemporaryDirectory() as folder:
+        return pool.run(keeps_contract, Path(folder), setup, kind, options)
 
 
 def assert_same(first, second):
@@ -107,7 +136,7 @@ def assert_same(first, second):
 
 def check(pool, setup, kind, options, copies=1):
     """`copies` says how many ranks hold each shard."""
-    results = pool.run(keeps_contract, setup, kind, options)
+    results = on_ranks(pool, setup, kind, options)
     whole = sum(torch.Size(shape).numel() for name, shape in SHAPES.items() if "frozen" not in name)
     held = [count for count, _ in results]
     if setup.engine in ("none", "ddp", "zero0"):

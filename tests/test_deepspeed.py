@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import gc
 import re
 import tomllib
 from pathlib import Path
@@ -180,22 +181,26 @@ def test_estimating_the_hessian_advances_nothing(ranks, setup):
     ranks(2).run(estimates_off_the_record, setup)
 
 
-def needs_attach(setup):
+def engine_out_of_sight(setup):
+    """No way leads from a bare model to its engine, so a forward pass through the engine must show it."""
     run = start(setup, attach=False, **OPTIONS)
-    run.step(1)
-    with pytest.raises(RuntimeError, match=r"sharded_sf\.attach"), sharded_sf.averaged(run.optimizer):
-        pass
-    bare = sharded_sf.attach(run.module, run.optimizer)  # the model may be bare
-    if setup.deepspeed and setup.engine != "zero0":
-        assert sharded_sf.attach(run.model, bare) is bare
-        assert_same(x_of(run), x_of(trained(setup, steps=1)))
-    with pytest.raises(RuntimeError, match=r"sharded_sf\.attach"):
-        start(setup, "StableAdamW", attach=False).step(1)
+    assert sharded_sf.attach(run.module, run.optimizer, fused_step=False) is run.bare
+    with sharded_sf.averaged(run.optimizer):
+        assert_same(run.seen(), start(setup).seen())
+    for step in range(1, 5):
+        run.step(step)
+    assert "step" not in vars(run.optimizer)
+    assert_same(run.validate(), x_of(trained(dataclasses.replace(setup, fused=False))))
+
+    unseen = start(setup, attach=False)
+    unseen.model.backward(unseen.module(slopes(1)))
+    with pytest.raises(RuntimeError, match=r"needs sharded_sf\.attach"):
+        unseen.model.step()
 
 
-@pytest.mark.parametrize("setup", [Setup("zero0", "bfloat16"), Setup("zero2"), Setup("zero3"), Setup("fsdp2")], ids=str)
-def test_a_forgotten_attach_is_named(ranks, setup):
-    ranks(2).run(needs_attach, setup)
+@pytest.mark.parametrize("setup", [Setup("zero0", "bfloat16"), Setup("zero2"), Setup("zero3")], ids=str)
+def test_a_bare_model_waits_for_its_engine(ranks, setup):
+    ranks(2).run(engine_out_of_sight, setup)
 
 
 def swapped_optimizer_is_refused():
@@ -216,6 +221,10 @@ def swapped_optimizer_is_refused():
     for given in prepared, optimizer:
         with pytest.raises(TypeError, match="zero_force_ds_cpu_optimizer"):
             sharded_sf.attach(model, given)
+    del optimizer, given  # as `model, optimizer = accelerator.prepare(model, optimizer)` does
+    gc.collect()
+    with pytest.raises(TypeError, match=r"would train with AdamW, not with the RefinedSFAdamW.*zero_force_ds_cpu"):
+        model(slopes(1))
 
 
 def test_an_optimizer_swapped_by_accelerate_is_refused(ranks):
@@ -305,11 +314,11 @@ def config_attaches_itself():
     sharded_sf.register_with_deepspeed()
     config, module = deepspeed_config(Setup("zero2")) | {"optimizer": {"type": "RefinedSFAdamW"}}, Probe()
     engine, *_ = ready_deepspeed().initialize(model=module, model_parameters=module.parameters(), config=config)
-    assert engine.basic_optimizer.engine is not None
+    engine(slopes(1))
     assert "step" in vars(engine.optimizer)
     sharded_sf.attach(engine, engine.optimizer, fused_step=False)
     assert "step" not in vars(engine.optimizer)
 
 
-def test_an_optimizer_from_a_config_cannot_miss_attach(ranks):
+def test_an_optimizer_from_a_config_attaches_itself(ranks):
     ranks(2).run(config_attaches_itself)

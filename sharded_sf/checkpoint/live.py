@@ -4,7 +4,7 @@ import json
 import threading
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from math import prod
 from typing import Any, NamedTuple
@@ -119,10 +119,16 @@ class LiveRun:
         on_accelerator = any(shard.tensor.device.type != "cpu" for shard in self.shards)
         self._device = torch.accelerator.current_device_index() if on_accelerator else None
 
-    def others_at_x(self) -> AbstractContextManager[None]:
+    @contextmanager
+    def others_at_x(self) -> Iterator[None]:
         """Inside, weights that other Schedule-Free optimizers train show x, so that no model mixes x and y."""
-        others = successors.averaging_over(self.engine.module.parameters(), besides=self.optimizers)
-        return averaged(others) if others else nullcontext()
+        with ExitStack() as blocks:
+            for hooks in successors.averaging_over(self.engine.module.parameters(), besides=self.optimizers):
+                if other := hooks.search.optimizer():
+                    blocks.enter_context(averaged(other))
+                else:
+                    hooks.hand_over()
+            yield
 
     def prepare_save(self) -> None:
         for state in self._states:

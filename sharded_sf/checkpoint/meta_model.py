@@ -1,6 +1,7 @@
 """A copy of a running model without its values, which other libraries can examine on one rank alone."""
 
 import copy
+from types import MethodType
 
 import torch
 from torch.distributed.fsdp import FSDPModule
@@ -43,7 +44,9 @@ def _copy_without_tensors(module: Module, copies: dict[Module, Module]) -> Modul
     if module not in copies:
         twin: Module = object.__new__(unsharded_class(module))
         copies[module] = twin
-        vars(twin).update(vars(module) | vars(Module()))  # its own attributes, and torch's as in a new module
+        # Its own attributes, but no methods that would act on the original; and torch's as in a new module.
+        own = {name: value for name, value in vars(module).items() if not isinstance(value, MethodType)}
+        vars(twin).update(own | vars(Module()))
         if "peft_config" in vars(twin):  # peft edits it in passing
             vars(twin)["peft_config"] = copy.deepcopy(module.peft_config)
         twin._parameters, twin._buffers = dict.fromkeys(module._parameters), dict.fromkeys(module._buffers)

@@ -149,8 +149,10 @@ def _wide_tensor(value: Any) -> torch.Tensor:
 
 def _drop_empty_views(optimizer: Any, state_dict: dict[str, Any]) -> dict[str, Any]:
     """For a weight of which this rank holds nothing, FSDP passes the live entry, not the saved one."""
-    empty = {key for key, param in _flattened(optimizer, state_dict) if not param.numel()}
-    return state_dict | {"state": {key: entry for key, entry in state_dict["state"].items() if key not in empty}}
+    state = state_dict["state"]
+    empty = (key for key, param in _flattened(optimizer, state_dict) if not param.numel())
+    live = {key for key in empty if not torch.is_tensor(state[key].get("step"))}  # saved counters are tensors
+    return state_dict | {"state": {key: entry for key, entry in state.items() if key not in live}}
 
 
 def _flattened(optimizer: Any, state_dict: dict[str, Any]) -> list[tuple[Any, torch.Tensor]]:

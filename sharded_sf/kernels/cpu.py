@@ -19,6 +19,7 @@ from sharded_sf.kernels.trace import Node, Program
 
 BLOCK = 1 << 16  # elements that a thread takes at a time
 _LANES = 32  # LLVM splits this into the widest registers that the processor has
+_CACHE_LINE = 64  # bytes
 
 # An x86 from before 2012, or an emulator's default one, has no fp16 conversions, and numba would crash on them.
 USABLE = "-f16c" not in get_host_cpu_features()
@@ -71,7 +72,7 @@ def _compile(name: str, program: Program) -> Callable[..., None]:
             start = (block - words[row * width + FIRST_BLOCK]) * BLOCK
             stop = min(start + BLOCK, words[row * width + NUMEL])
             _sweep(name, words.ctypes.data, np.int64(row), block, start, stop, factors, partial)
-            block = _take(next_block)
+            block = _take(next_block)  # on x86, this also waits for the stores that went past the cache
 
     # Cache files are named after the function. Ranks that compile at once must not share them between programs.
     kernel.__qualname__ = name
@@ -107,7 +108,11 @@ def _sweep(
         _, words, row, block, start, stop, factors, partial = arguments
         program = _programs[name.literal_value]
         split = builder.sub(stop, builder.srem(builder.sub(stop, start), _I64(_LANES)))
-        body = _Loop(builder, program, _LANES, words, row, factors).emit(start, split)
+        loop = _Loop(builder, program, _LANES, words, row, factors)
+        streamed_until = builder.select(loop.may_stream(start, stop), split, start)
+        if program.written - program.read:
+            loop.emit(start, streamed_until, streaming=True)
+        body = loop.emit(streamed_until, split)
         tail = _Loop(builder, program, 1, words, row, factors).emit(split, stop)
         if program.has_total:
             builder.store(builder.fadd(body, tail), _address(builder, partial, block, program.real))
@@ -149,9 +154,19 @@ class _Loop:
             elif node.op == "factor":
                 self.uniform[node] = builder.load(_address(builder, factors, row, node.dtype))
 
-    def emit(self, start: ir.Value, stop: ir.Value) -> ir.Value:
-        """The loop from `start` to `stop`. Returns its total."""
-        builder = self.builder
+    def may_stream(self, start: ir.Value, stop: ir.Value) -> ir.Value:
+        """Whether to write past the cache, which saves reading what is only overwritten. It needs whole cache lines."""
+        builder, only_written = self.builder, self.program.written - self.program.read
+        allowed = builder.icmp_signed("==", builder.sub(stop, start), _I64(BLOCK if only_written else -1))
+        for column, (name, _) in enumerate(self.program.operands):
+            if name in only_written:
+                misalignment = builder.and_(self.words[ADDRESSES + column], _I64(_CACHE_LINE - 1))
+                allowed = builder.and_(allowed, builder.icmp_signed("==", misalignment, _I64(0)))
+        return allowed
+
+    def emit(self, start: ir.Value, stop: ir.Value, *, streaming: bool = False) -> ir.Value:
+        """The loop from `start` to `stop`. Returns the total so far."""
+        builder, self.streaming = self.builder, streaming
         with cgutils.for_range_slice(builder, start, stop, _I64(self.lanes), _I64) as (index, _):
             values: list[ir.Value] = []
             for node in self.program.nodes:
@@ -168,7 +183,11 @@ class _Loop:
             case "load":
                 return builder.load(self._operand(node, index), align=1)
             case "store":
-                return builder.store(inputs[0], self._operand(node, index), align=1)
+                store = builder.store(inputs[0], self._operand(node, index), align=1)
+                if self.streaming and self.program.operands[node.detail][0] not in self.program.read:
+                    store.align = _CACHE_LINE
+                    store.set_metadata("nontemporal", builder.module.add_metadata([_I32(1)]))
+                return store
             case "scalar" | "factor":
                 return self._splat(self.uniform[node])
             case "constant":

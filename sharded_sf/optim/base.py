@@ -21,7 +21,7 @@ from sharded_sf.kernels.element import Function
 from sharded_sf.kernels.table import upload
 from sharded_sf.optim import state_dicts
 from sharded_sf.optim.attachment import Attachment
-from sharded_sf.optim.entries import local, new_slot
+from sharded_sf.optim.entries import Entry, local, new_slot
 from sharded_sf.optim.hyperparameters import check_hyperparameters
 from sharded_sf.optim.saved_state import KernelState
 from sharded_sf.optim.search import ModelSearch
@@ -51,10 +51,6 @@ class KernelOptimizer(torch.optim.Optimizer):
     def _meet_the_stack(self) -> None:
         fit_state_dicts(self)
         self.search.start()
-
-    def __del__(self) -> None:
-        if "search" in vars(self):  # not in a stack's wrapper that subclasses us
-            self.search.outlive_optimizer()
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "given": [p for p in parameters_of(self) if p in self.search.given]}
@@ -100,7 +96,7 @@ class KernelOptimizer(torch.optim.Optimizer):
 
     def allocate(self, param: torch.Tensor, group: Mapping[str, Any]) -> None:
         """Give a parameter whatever state it lacks."""
-        slots, state = self._slots(group, param.dtype), self.state[param]
+        slots, state = self._slots(group, param.dtype), Entry(param, self.state[param]).live_state()
         with torch.inference_mode(False):
             state.update({slot: new_slot(param, dtype) for slot, dtype in slots.items() if slot not in state})
         state.update({name: start for name, start in self.COUNTERS.items() if name not in state})

@@ -22,8 +22,10 @@ class ModelHooks:
     under peft. So `eval()` on a root puts a forward hook on each part, until the next pass or switch.
     """
 
-    def __init__(self, modes: Modes | None, search_again: Any = None) -> None:
-        self._modes, self._search_again = modes, search_again
+    def __init__(self, modes: Modes | None, search: Any = None) -> None:
+        self._modes, self.search = modes, search
+        self.has_left = False  # whether the weights have passed to another optimizer
+        self.is_orphaned = False  # whether the optimizer is gone, so that the next event should be the last
         self._state_hooks: dict[int, tuple[Module, list[RemovableHandle]]] = {}  # by the module's id
         self._root_hooks: dict[int, RemovableHandle] = {}
         self._part_hooks: list[RemovableHandle] = []
@@ -33,11 +35,28 @@ class ModelHooks:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """For a module that copies itself without `__getstate__`: the copy's hooks do nothing."""
-        self._before_state_dict()
         return ModelHooks, (None,)
 
-    def __bool__(self) -> bool:
+    @property
+    def are_on(self) -> bool:
         return bool(self._state_hooks)
+
+    def averages_any(self, weights: set[torch.Tensor]) -> bool:
+        if not self._modes or not self._modes.started or self.has_left:
+            return False
+        return not (weights.isdisjoint(self.search.given) and weights.isdisjoint(self._modes.state))
+
+    def hand_over(self) -> None:
+        """Leave x in the model, for whatever comes next."""
+        if self._modes and self.are_on:
+            self._modes.look()
+            self.leave()
+
+    def leave(self) -> None:
+        assert self._modes is not None
+        self.has_left = True
+        self.remove()
+        self._modes.stop_watching_gradients()
 
     def follow(self, root: Module, *, is_called: bool) -> None:
         """Hook a root. If it is known to be called, it takes the place of earlier roots that are parts of it."""
@@ -82,8 +101,11 @@ class ModelHooks:
 
     def _before_root(self, bare: Module, *_: Any) -> None:
         if self._modes:
-            if not torch.compiler.is_compiling() and self._part_hooks:
-                self._unhook_parts()
+            if not torch.compiler.is_compiling():
+                if self.is_orphaned:
+                    return self.hand_over()
+                if self._part_hooks:
+                    self._unhook_parts()
             self._modes.before_forward(not bare.training)  # DeepSpeed's and DDP's own flags can be stale
 
     def _before_part(self, module: Module, *_: Any) -> None:
@@ -94,7 +116,7 @@ class ModelHooks:
         if self._modes and self._modes.started and self._modes.shows is not Point.X and not self._part_hooks:
             parts = (module for key, (module, _) in self._state_hooks.items() if key not in self._root_hooks)
             self._part_hooks = [part.register_forward_pre_hook(self._before_part, prepend=True) for part in parts]
-            self._search_again()
+            self.search.start_if_incomplete()
 
     def _unhook_parts(self) -> None:
         while self._part_hooks:

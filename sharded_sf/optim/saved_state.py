@@ -196,7 +196,7 @@ class ScheduleFreeState(KernelState):
         return self._modes.export(entries)
 
     def annotate(self, group: dict[str, Any], stepped: list[int]) -> None:
-        group["train_mode"] = self._modes.shows is Point.Y and not self.optimizer.follows_model
+        group["train_mode"] = self._modes.shows is Point.Y and not self.optimizer.hooks.are_on
         group["stepped"] = stepped
 
     def expected_slots(
@@ -222,7 +222,7 @@ class ScheduleFreeState(KernelState):
             self._modes.storage.prepare_load(stepped)
             yield
             self._modes.after_state_load(redraw=with_weights)
-        self.optimizer.search.needs_eager = self._modes.point is None
+        self.optimizer.search.expect_switch(self._modes.point is None)
 
     def write(self, tensor: torch.Tensor, start: int, values: Tensors, storage: str = "plain") -> None:
         """Also converts from another storage."""

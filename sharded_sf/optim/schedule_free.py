@@ -52,24 +52,23 @@ class ScheduleFree(KernelOptimizer):
         self.averaging_weight, self.expects_decay = 0.0, False
         self.modes, self._follow = Modes(STORAGES[options["storage"]](), {}), True
         super().__init__(params, options)
-        for earlier in successors.averaging_over(parameters_of(self), besides=[self]):
-            earlier.hand_over()
+        self._take_over()
 
     def _meet_the_stack(self) -> None:
         super()._meet_the_stack()
         self.modes.state = self.state
-        self._hooks = ModelHooks(self.modes, self.search.start_if_incomplete)
-        self._has_left = False
+        self.hooks = ModelHooks(self.modes, self.search)
         self._last_rates: dict[int, float] = {}
-        successors.enrol(self)
+        successors.enrol(self.hooks)
 
     def __del__(self) -> None:
-        if vars(self).get("_hooks") and not sys.is_finalizing():
-            assert self.engine is not None
-            if not self.engine.owns_groups:  # ZeRO's optimizer lives as long as its model
-                self.engine.switches_together = False  # each rank collects its garbage in its own time
-                self.hand_over()
-        super().__del__()
+        """A discarded optimizer leaves x in its model. Where ranks switch together, that waits for a successor."""
+        engine = self.engine if "hooks" in vars(self) else None  # a stack's wrapper may be a subclass of ours
+        if engine and not engine.switches_together and not sys.is_finalizing():
+            if engine.optimizer is self:
+                self.hooks.hand_over()
+            else:  # the garbage collector has cleared weak references. It can run anywhere, even inside a trace.
+                self.hooks.is_orphaned = True
 
     def __getstate__(self) -> dict[str, Any]:
         self.look()  # a copy of the model will look too, and the two must agree in whichever order they are made
@@ -85,7 +84,7 @@ class ScheduleFree(KernelOptimizer):
 
     def train(self) -> None:
         """Put y in the model, and let it switch by itself again."""
-        if self._has_left:
+        if self.hooks.has_left:
             self._return_to_model()
         self._switch(Point.Y, hold=None)
 
@@ -123,7 +122,7 @@ class ScheduleFree(KernelOptimizer):
         self._switch(back, hold=held)
 
     def _switch(self, point: Point, hold: Point | None) -> None:
-        if point is not self.modes.shows and self.modes.started and not self._has_left:
+        if point is not self.modes.shows and self.modes.started and not self.hooks.has_left:
             if self.modes.point is None and self.search.is_on and self.lacks_engine():
                 pass  # just after a load. The first forward pass will show the engine, and switch.
             else:
@@ -134,22 +133,14 @@ class ScheduleFree(KernelOptimizer):
     # Following the model.
 
     @property
-    def follows_model(self) -> bool:
-        return bool(self._hooks)
-
-    @property
     def is_averaging(self) -> bool:
-        return self.modes.started and not self._has_left
-
-    def own_weights(self) -> list[torch.Tensor]:
-        """The model's weights that this optimizer trains, whether or not an engine has replaced them in the groups."""
-        return [*self.search.given, *parameters_of(self)]
+        return self.modes.started and not self.hooks.has_left
 
     def add_model(self, model: torch.nn.Module, *, is_called: bool = False) -> None:
         super().add_model(model)
         self.modes.engine = self.engine
-        if self._follow and not self._has_left:
-            self._hooks.follow(model, is_called=is_called)
+        if self._follow and not self.hooks.has_left:
+            self.hooks.follow(model, is_called=is_called)
 
     def found_model(self, model: torch.nn.Module) -> None:
         self.add_model(model, is_called=True)
@@ -157,9 +148,9 @@ class ScheduleFree(KernelOptimizer):
             self.modes.before_forward(evaluating=not bare_module(model).training)
 
     def set_following(self, follow: bool) -> None:
-        if self.follows_model and not follow:
+        if self.hooks.are_on and not follow:
             self._switch(self.modes.held or Point.Y, hold=self.modes.held)
-            self._hooks.remove()
+            self.hooks.remove()
         self._follow = follow
         if follow:
             for model in self.attachment.models:
@@ -167,25 +158,19 @@ class ScheduleFree(KernelOptimizer):
 
     def look(self) -> None:
         """Do as the model's hooks do when something reads the weights."""
-        if self.follows_model:
+        if self.hooks.are_on:
             self.modes.look()
-
-    def hand_over(self) -> None:
-        """Leave x in the model, for whatever comes next."""
-        if self.follows_model:
-            self.modes.look()
-            self.leave_model()
 
     def leave_model(self) -> None:
-        self._has_left = True
-        self._hooks.remove()
-        self.search.stop()
-        self.modes.stop_watching_gradients()
+        self.hooks.leave()
+
+    def _take_over(self) -> None:
+        for earlier in successors.averaging_over([*self.search.given], besides=[self]):
+            earlier.hand_over()
 
     def _return_to_model(self) -> None:
-        for later in successors.averaging_over(self.own_weights(), besides=[self]):
-            later.hand_over()
-        self._has_left = False
+        self._take_over()
+        self.hooks.has_left = False
         self.set_following(self._follow)
         self.search.start()
 
@@ -227,12 +212,14 @@ class ScheduleFree(KernelOptimizer):
         return ScheduleFreeState(self)
 
     def prepare_step(self) -> None:
-        if self._has_left:
+        if self.hooks.has_left:
             raise RuntimeError(
                 "another optimizer has taken these weights over, so this one left x in them. Call train() to go on "
                 "with this one, or sharded_sf.attach(model, optimizer, follow=False) at the start to use both in turn."
             )
-        self.modes.before_step(lambda: any(weight.grad is not None for weight in self.own_weights()))
+        self.modes.before_step(
+            lambda: any(weight.grad is not None for weight in (*self.search.given, *parameters_of(self)))
+        )
 
     def _update(self, work: Work) -> None:
         storage = self.modes.storage

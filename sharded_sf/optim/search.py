@@ -13,77 +13,122 @@ from torch.utils.weak import WeakIdKeyDictionary
 from sharded_sf.engines.wrappers import optimizers_in, parameters_of
 
 
+class _GlobalHook:
+    """One hook on all modules serves every search.
+
+    Only a start, a stop or a forward pass changes it. The garbage collector must not: torch.compile fails if hooks
+    change while it traces.
+    """
+
+    def __init__(self) -> None:
+        self.searches: list[ModelSearch] = []
+        self.needs_eager = False  # whether some search must hear of a module before that computes
+        self._handle: Any = None
+
+    def add(self, search: "ModelSearch") -> None:
+        # torch warns that a global hook is called once more for a compiled model, which is harmless here.
+        warnings.filterwarnings("ignore", r"Using `torch.compile\(module\)` when there are global hooks")
+        self.searches.append(search)
+        self._unregister()  # a new registration makes torch.compile trace again, for this search to see
+        self._handle = register_module_forward_pre_hook(self._before_forward)
+
+    def tidy(self) -> None:
+        self.searches = [search for search in self.searches if search.is_on and search.has_purpose()]
+        self.needs_eager = any(search.needs_eager for search in self.searches)
+        if not self.searches:
+            self._unregister()
+
+    def _unregister(self) -> None:
+        if self._handle is not None:
+            self._handle.remove()
+            self._handle = None
+
+    def _before_forward(self, module: Module, _: Any) -> None:
+        if torch.compiler.is_compiling() and not self.needs_eager:
+            _note_while_tracing(module)
+        else:
+            self._report(module)
+
+    @torch.compiler.disable(reason="after a load, call sharded_sf.attach(model, optimizer) before a full graph runs")
+    def _report(self, module: Module) -> None:
+        for search in self.searches:
+            search.judge(module)
+        self.tidy()
+
+
+_HOOK = _GlobalHook()
+
+
+@torch.compiler.assume_constant_result
+def _note_while_tracing(module: Module) -> bool:
+    """torch.compile runs this once, as it traces, and leaves it out of the graph."""
+    for search in _HOOK.searches:
+        search.traced.append(weakref.ref(module))
+    return True
+
+
 class ModelSearch:
     """While it is on, it tells the optimizer of each outermost module that holds one of its trainable weights.
 
     Attributes:
+        optimizer: a weak reference to it.
         given: the weights that the optimizer was given, which an engine may since have replaced in its groups.
         has_all: whether the modules found hold all of them.
         needs_eager: whether a module must be reported before it computes, even if that breaks a compiled graph.
+        traced: modules that ran inside compiled code. They are reported at the next step.
     """
 
     def __init__(self, optimizer: Any) -> None:
         self.given = WeakIdKeyDictionary()
-        self.has_all = self.needs_eager = False
-        self._optimizer, self._optimizer_name = weakref.ref(optimizer), type(optimizer).__name__
+        self.is_on = self.has_all = self.needs_eager = False
+        self.traced: list[weakref.ref[Module]] = []
+        self.optimizer, self._optimizer_name = weakref.ref(optimizer), type(optimizer).__name__
         self._judged, self._found_weights = WeakIdKeyDictionary(), WeakIdKeyDictionary()
-        self._traced: list[weakref.ref[Module]] = []
-        self._hook: Any = None
         self._has_stepped = False
 
-    @property
-    def is_on(self) -> bool:
-        return self._hook is not None
-
     def start(self) -> None:
-        if self._hook is None:
-            # torch warns that a global hook is called once more for a compiled model, which is harmless here.
-            warnings.filterwarnings("ignore", r"Using `torch.compile\(module\)` when there are global hooks")
+        if not self.is_on:
+            self.is_on = True
             self._judged.clear()
-            self._hook = register_module_forward_pre_hook(self._before_forward)
+            _HOOK.add(self)
 
     def start_if_incomplete(self) -> None:
         if not self.has_all:
             self.start()
 
     def stop(self) -> None:
-        if self._hook is not None:
-            self._hook.remove()
-            self._hook = None
+        self.is_on = False
+        _HOOK.tidy()
+
+    def has_purpose(self) -> bool:
+        """A stack that swaps in its own optimizer drops ours. So watch on, until the weights are used or freed."""
+        may_be_swapped = not self._has_stepped and "deepspeed" in sys.modules and len(self.given) > 0
+        return self.optimizer() is not None or may_be_swapped
+
+    def expect_switch(self, expected: bool) -> None:
+        """Say whether loaded state is waiting for the model, which must then be found before it computes."""
+        self.needs_eager = expected
+        _HOOK.tidy()
 
     def finish_with(self, model: Module) -> None:
         """Stop, now that all the weights are accounted for. A bare model may yet be wrapped by DeepSpeed, though."""
         self.has_all = True
-        engine = getattr(self._optimizer(), "engine", None)
+        engine = getattr(self.optimizer(), "engine", None)
         if not ("deepspeed" in sys.modules and engine and model is engine.module and not engine.sharded):
             self.stop()
 
     def finish_at_step(self) -> None:
-        while self._traced:
-            if (module := self._traced.pop(0)()) is not None:
-                self._judge(module)
-        self._has_stepped = True
+        while self.traced:
+            if (module := self.traced.pop(0)()) is not None:
+                self.judge(module)
+        self._has_stepped, self.needs_eager = True, False
         self.stop()
 
-    def outlive_optimizer(self) -> None:
-        """A stack that swaps in its own optimizer drops ours. So watch on, until the weights are used or freed."""
-        if self._has_stepped or not self.given or "deepspeed" not in sys.modules:
-            self.stop()
-        elif self.is_on:
-            weakref.finalize(next(iter(self.given)), self.stop)
-
-    def _before_forward(self, module: Module, _: Any) -> None:
-        if torch.compiler.is_compiling() and not self.needs_eager:
-            _note_while_tracing(self, module)
-        else:
-            self._judge(module)
-
-    @torch.compiler.disable(reason="after a load, call sharded_sf.attach(model, optimizer) before a full graph runs")
-    def _judge(self, module: Module) -> None:
-        if module in self._judged:
+    def judge(self, module: Module) -> None:
+        if not self.is_on or module in self._judged:
             return
         self._judged.update((part, True) for part in module.modules())
-        optimizer = self._optimizer()
+        optimizer = self.optimizer()
         stepped = {*self.given, *(parameters_of(optimizer) if optimizer else ())}
         held = [param for param in module.parameters() if param.requires_grad and param in stepped]
         if not held or self._is_trained_by_another(module, optimizer):
@@ -113,10 +158,3 @@ class ModelSearch:
         if optimizer is not None:
             optimizer.leave_model()
         return True
-
-
-@torch.compiler.assume_constant_result
-def _note_while_tracing(search: ModelSearch, module: Module) -> bool:
-    """torch.compile runs this once, as it traces, and leaves it out of the graph."""
-    search._traced.append(weakref.ref(module))
-    return True

@@ -10,13 +10,14 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from sharded_sf.engines.wrappers import checked_optimizers_in, optimizers_in, parameters_of
+from sharded_sf.optim.hooks import ModelHooks
 
-_living: weakref.WeakSet[Any] = weakref.WeakSet()  # the Schedule-Free optimizers
+_all_hooks: weakref.WeakSet[ModelHooks] = weakref.WeakSet()  # of each Schedule-Free optimizer, living or just gone
 _harmless: weakref.WeakSet[Any] = weakref.WeakSet()  # optimizers whose steps are known to disturb none of them
 
 
-def enrol(optimizer: Any) -> None:
-    _living.add(optimizer)
+def enrol(hooks: ModelHooks) -> None:
+    _all_hooks.add(hooks)
     _watch_all_steps()
 
 
@@ -25,11 +26,10 @@ def check_steps_again() -> None:
     _harmless.clear()
 
 
-def averaging_over(weights: Iterable[torch.Tensor], *, besides: Collection[Any]) -> list[Any]:
-    """The Schedule-Free optimizers that hold an average of any of these weights."""
+def averaging_over(weights: Iterable[torch.Tensor], *, besides: Collection[Any]) -> list[ModelHooks]:
+    """The hooks of the other Schedule-Free optimizers that hold an average of any of these weights."""
     wanted = set(weights)
-    candidates = [optimizer for optimizer in _living if optimizer not in besides and optimizer.is_averaging]
-    return [optimizer for optimizer in candidates if not wanted.isdisjoint(optimizer.own_weights())]
+    return [hooks for hooks in _all_hooks if hooks.search.optimizer() not in besides and hooks.averages_any(wanted)]
 
 
 @cache
@@ -41,14 +41,13 @@ def _before_any_step(optimizer: Any, *_: Any) -> None:
     if torch.compiler.is_compiling() or optimizer in _harmless:
         return
     inner = optimizers_in(optimizer)
-    if any(one in _living for one in inner):
-        checked_optimizers_in(optimizer)
     for earlier in averaging_over(parameters_of(optimizer), besides=inner):
-        if earlier.follows_model:
-            earlier.hand_over()
-    if "deepspeed" in sys.modules and not any(one in _living for one in inner):
+        earlier.hand_over()
+    if any(hooks.search.optimizer() in inner for hooks in _all_hooks):
+        checked_optimizers_in(optimizer)
+    elif "deepspeed" in sys.modules and not any(isinstance(p, torch.nn.Parameter) for p in parameters_of(optimizer)):
         # ZeRO steps copies of the weights. Only the next forward pass can show whose they are.
-        for earlier in _living:
-            if earlier.follows_model and earlier.is_averaging:
-                earlier.search.start()
+        for hooks in _all_hooks:
+            if hooks.are_on:
+                hooks.search.start()
     _harmless.add(optimizer)

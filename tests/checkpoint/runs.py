@@ -25,8 +25,8 @@ def whole_state(run):
         for key, value in engine.optimizer.state.get(shard.tensor, {}).items():
             for offset, piece, _ in shard.spans:
                 if isinstance(value, torch.Tensor) and key != "step":
-                    mine.append((piece, key, local(value).flatten()[offset : offset + piece.numel].clone()))
-                else:
+                    mine.append((piece, key, local(value).flatten()[offset : offset + piece.numel].cpu().clone()))
+                elif value is not None:
                     mine.append((piece, key, torch.tensor(float(value), dtype=torch.float64)))
     everyone = [mine] * (dist.get_world_size() if dist.is_initialized() else 1)
     if len(everyone) > 1:
@@ -48,7 +48,7 @@ def everything(run):
     weights = {(name, "seen"): weight for name, weight in run.seen().items()}
     groups = [{k: v for k, v in group.items() if k != "params"} for group in bare(run).param_groups]
     text = torch.frombuffer(bytearray(repr([sorted(group.items()) for group in groups]).encode()), dtype=torch.uint8)
-    return whole_state(run) | weights | {"buffer": run.module.statistics.clone(), "groups": text}
+    return whole_state(run) | weights | {"buffer": run.module.statistics.cpu().clone(), "groups": text}
 
 
 def bare(run):

@@ -1,5 +1,7 @@
 """Accelerate's own ways to save and load, with gradient accumulation, under every engine."""
 
+import copy
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -70,7 +72,7 @@ def saves_and_resumes(folder, route):
         train(accelerator, model, optimizer, (1, 2, 3))
         accelerator.save_state(folder / "state")
         accelerator.save_model(model, folder / "model")
-        at_3 = accelerator.get_state_dict(model)
+        at_3 = copy.deepcopy(accelerator.get_state_dict(model))
         assert bare.training
         train(accelerator, model, optimizer, (4, 5))
         unbroken = accelerator.get_state_dict(model)

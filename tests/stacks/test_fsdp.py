@@ -10,7 +10,7 @@ from tests.checkpoint.runs import OPTIONS, assert_close, train
 from tests.checkpoint.test_resume import resumes_exactly
 from tests.engines import Probe, Setup, start
 from tests.format.samples import read_plainly
-from tests.test_contract import OTHERS, SCHEDULE_FREE, assert_same, check, keeps_contract
+from tests.test_contract import OTHERS, SCHEDULE_FREE, assert_same, check, on_ranks
 
 # The setup, the storage, the ranks, and how many of them hold each shard.
 CASES = [
@@ -31,7 +31,7 @@ CASES = [
 def check_engine(pool, setup, kind, options, copies):
     if copies:
         return check(pool, setup, kind, options, copies)
-    results = pool.run(keeps_contract, setup, kind, options)
+    results = on_ranks(pool, setup, kind, options)
     # 722 elements are cut four ways, and the other 152 two ways.
     assert sum(held for held, _ in results) == 722 + 2 * 152
     for _, seen in results:
@@ -99,8 +99,9 @@ def test_each_engine_continues_the_last(ranks, tmp_path):
 def refuses():
     for engine in "fsdp1", "fsdp1-flat":
         run = train(start(Setup(engine), attach=False), 1, 1)
-        with pytest.raises(RuntimeError, match="attach"):
-            run.optimizer.eval()
+        summoned = fsdp.FullyShardedDataParallel.summon_full_params(run.model)
+        with summoned, pytest.raises(RuntimeError, match="inside summon_full_params"):
+            run.module.state_dict()
         with pytest.raises(ValueError, match="pass the model that FSDP returned"):
             sharded_sf.attach(run.module, run.optimizer)
 

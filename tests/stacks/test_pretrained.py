@@ -4,6 +4,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+import sharded_sf
 from sharded_sf.engines.wrappers import unwrap
 from tests.stacks.language import accelerate_state
 from tests.stacks.trainers import arguments, trainer, zero_config
@@ -33,8 +34,7 @@ def fine_tune(folder, training, validation, lora):
         run.train()
         run.save_model()
         at_x, optimizer = run.evaluate()["eval_loss"], unwrap(run.optimizer)
-        optimizer.train()
-        with torch.no_grad():
+        with torch.no_grad(), sharded_sf.unaveraged(optimizer):
             at_y = loss_of(run.model, validation)
         run.deepspeed.destroy()
         return at_x, at_y, sum(state["v"].numel() for state in optimizer.state.values())

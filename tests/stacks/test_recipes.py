@@ -9,7 +9,7 @@ import torch.distributed as dist
 from accelerate import Accelerator
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
-from sharded_sf.engines.wrappers import unwrap
+import sharded_sf
 from tests.format.samples import assert_same_bits
 from tests.stacks import test_batch_norm
 from tests.stacks.language import accelerate_state, batch, distance, loss_at, saved_weights, sequences, tiny_model
@@ -39,9 +39,8 @@ def follow(title, route, folder):
         if "Trainer" in title:
             validate(names["model"])
             names["optimizer"] = names["trainer"].optimizer
-            names["optimizer"].train()
-        assert unwrap(names["optimizer"]).training
-        validate(names.get("engine", names["model"]))
+        with sharded_sf.unaveraged(names["optimizer"]):
+            validate(names.get("engine", names["model"]))
     dist.barrier()
     return seen
 

@@ -117,10 +117,6 @@ def refuses_a_swapped_optimizer(folder):
         with pytest.raises(TypeError, match=r"would train with AdamW.*optimizer_cls_and_kwargs=\(sharded_sf"):
             run.train()
     with accelerate_state("zero2"):
-        run = trainer(arguments(folder, **shipped("zero2", "full")), {})
-        with pytest.raises(ValueError, match="optimizer_cls_and_kwargs is ignored"):
-            run.train()
-    with accelerate_state("zero2"):
         scheduler = {"scheduler": {"type": "WarmupLR", "params": {"warmup_max_lr": "auto", "warmup_num_steps": "auto"}}}
         run = trainer(arguments(folder, deepspeed=zero_config(2) | scheduler), {"warmup_steps": 2})
         with pytest.raises(ValueError, match="warmup_steps=2 and the DeepSpeed config has the scheduler WarmupLR"):

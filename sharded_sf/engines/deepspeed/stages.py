@@ -125,7 +125,7 @@ class Stage3(DeepSpeed):
 
     @contextmanager
     def editing(self) -> Iterator[None]:
-        # A look can come from inside the user's GatheredParameters, which must find its weights whole again.
+        # A look can come from inside a save, or the user's GatheredParameters. Each must find gathered what it left so.
         gathered = [param for param in self.engine.parameters() if param.ds_status.name == "AVAILABLE"]
         with super().editing():
             yield
@@ -141,8 +141,6 @@ class Stage3(DeepSpeed):
             zero._reassign_or_swap_out_partitioned_parameters(index)
         for param in self.engine.parameters():
             param.ds_secondary_tensor = None  # hpZ's copy; DeepSpeed's own method skips frozen weights
-        if zero.persistent_parameters:
-            zero.persistent_parameters[0].all_gather(zero.persistent_parameters)
 
     def adopt(self) -> None:
         super().adopt()

@@ -60,7 +60,7 @@ NAMES = {
     + """
     _clear_fp32_optimizer_param_groups _loss_scale_update_and_overflow_cleanup _partition_all_parameters _post_step
     _pre_step _reassign_or_swap_out_partitioned_parameters _set_fp32_optimizer_param_groups fp16_groups
-    fp16_partitioned_groups_flat fp32_partitioned_groups_flat offload_optimizer offload_param persistent_parameters
+    fp16_partitioned_groups_flat fp32_partitioned_groups_flat offload_optimizer offload_param
     sub_group_to_group_id
     """,
 }
