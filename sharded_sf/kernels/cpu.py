@@ -17,7 +17,8 @@ from numba.extending import intrinsic
 from sharded_sf.kernels.table import ADDRESSES, FIRST_BLOCK, NUMEL, POSITION, SCALARS, Table
 from sharded_sf.kernels.trace import Node, Program
 
-BLOCK = 1 << 16  # elements that a thread takes at a time
+BLOCK = 1 << 18  # elements that a thread takes at a time
+_WORTH_A_THREAD = 1 << 16  # elements
 _LANES = 32  # LLVM splits this into the widest registers that the processor has
 _CACHE_LINE = 64  # bytes
 
@@ -45,7 +46,7 @@ def launch(table: Table, words: np.ndarray, factors: torch.Tensor, partial: torc
         factors.data_ptr(),
         partial.data_ptr(),
     )
-    threads = min(torch.get_num_threads(), table.numel // BLOCK)
+    threads = min(torch.get_num_threads(), table.numel // _WORTH_A_THREAD, table.blocks)
     helpers = [_pool(os.getpid(), torch.get_num_threads()).submit(kernel, *arguments) for _ in range(threads - 1)]
     try:
         kernel(*arguments)
