@@ -5,7 +5,7 @@ from types import MethodType
 from typing import Any
 
 import torch
-from torch.nn import Module
+from torch.nn import Module, Parameter
 from torch.utils.hooks import RemovableHandle
 
 from sharded_sf.engines.names import bare_module, layers
@@ -30,8 +30,6 @@ class ModelHooks:
         self._root_hooks: dict[int, RemovableHandle] = {}
         self._part_hooks: list[RemovableHandle] = []
         self._load_prefixes: dict[int, str] = {}
-        if modes:
-            modes.after_switch = self._unhook_parts
 
     def __reduce__(self) -> tuple[Any, ...]:
         """For a module that copies itself without `__getstate__`: the copy's hooks do nothing."""
@@ -60,6 +58,8 @@ class ModelHooks:
 
     def follow(self, root: Module, *, is_called: bool) -> None:
         """Hook a root. If it is known to be called, it takes the place of earlier roots that are parts of it."""
+        assert self._modes is not None
+        self._modes.after_switch = self._unhook_parts
         for module in root.modules():
             if id(module) not in self._state_hooks:
                 self._hook_state_dicts(module)
@@ -76,6 +76,8 @@ class ModelHooks:
         vars(bare).setdefault("train", MethodType(_train, bare))
 
     def remove(self) -> None:
+        assert self._modes is not None
+        self._modes.after_switch = None  # or the cycle would keep the state alive
         self._unhook_parts()
         while self._root_hooks:
             self._root_hooks.popitem()[1].remove()
@@ -130,6 +132,10 @@ class ModelHooks:
 
     def _before_load(self, module: Module, state_dict: Any, prefix: str, *_: Any) -> None:
         if self._modes:
+            if self._modes.shows is Point.Y and self._modes.started:
+                # To broadcast a state dict, torch fills the parameters first, and then "loads" them into themselves.
+                filled = (key for key, value in state_dict.items() if isinstance(value, Parameter))
+                state_dict.update({key: state_dict[key].detach().clone() for key in filled})
             self._modes.before_model_load()
             self._load_prefixes[id(module)] = prefix
 

@@ -125,7 +125,7 @@ class KernelState(SavedState):
         """The entries as `state_dict()` shows them."""
         return [entry.state for entry in entries]
 
-    def annotate(self, group: dict[str, Any], stepped: list[int]) -> None:
+    def annotate(self, group: dict[str, Any], stepped: list[int | None]) -> None:
         """Add to a group of `state_dict()`, given the places of its weights that have taken a step."""
 
     def expected_slots(
@@ -195,7 +195,7 @@ class ScheduleFreeState(KernelState):
     def export(self, entries: list[Entry]) -> list[dict[str, Any]]:
         return self._modes.export(entries)
 
-    def annotate(self, group: dict[str, Any], stepped: list[int]) -> None:
+    def annotate(self, group: dict[str, Any], stepped: list[int | None]) -> None:
         group["train_mode"] = self._modes.shows is Point.Y and not self.optimizer.hooks.are_on
         group["stepped"] = stepped
 

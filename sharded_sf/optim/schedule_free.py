@@ -27,12 +27,21 @@ from sharded_sf.rules.adam import ADAM
 from sharded_sf.rules.direction import Direction
 from sharded_sf.rules.points import Point
 
+AVERAGING_DEFAULTS: dict[str, Any] = {
+    "betas": (0.95, 0.99),
+    "weight_decay": Default(0.0),
+    "warmup_steps": 0,
+    "decoupling_c": 100.0,
+    "storage": "full",
+    "r": 0.0,
+    "weight_lr_power": 2.0,
+}
+
 
 class ScheduleFree(KernelOptimizer):
     """The base of a Schedule-Free method. A subclass sets `DIRECTION`, and passes its options to this constructor.
 
-    The averaging's own options are lr, betas, weight_decay, warmup_steps, decoupling_c, storage, r and
-    weight_lr_power, as `RefinedSFAdamW` describes them.
+    The averaging's own options, which `RefinedSFAdamW` describes, are `lr` and those in `AVERAGING_DEFAULTS`.
 
     Attributes:
         averaging_weight: the last step's c.
@@ -44,6 +53,7 @@ class ScheduleFree(KernelOptimizer):
     DIRECTION: ClassVar[Direction]
 
     def __init__(self, params: ParamsT, **options: Any) -> None:
+        options = AVERAGING_DEFAULTS | options
         self.options_left_out = {name for name, value in options.items() if isinstance(value, Default)}
         options |= {name: float(options[name]) for name in self.options_left_out}
         if self.DIRECTION is not ADAM:  # whose groups name no method

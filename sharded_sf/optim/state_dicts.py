@@ -26,7 +26,9 @@ def export_entries(optimizer: Any, state_dict: dict[str, Any]) -> None:
         shown = dict(zip((id(entry.state) for entry in entries), saved_state.export(entries), strict=True))
     state = state_dict["state"] = {key: shown[id(entry)] for key, entry in state_dict["state"].items() if entry}
     for group in state_dict["param_groups"]:
-        saved_state.annotate(group, [i for i, key in enumerate(group["params"]) if key in state and state[key]["step"]])
+        # Always as long as the group: torch loads a full state dict only into one that has as many elements.
+        stepped = [i if key in state and state[key]["step"] else None for i, key in enumerate(group["params"])]
+        saved_state.annotate(group, stepped)
 
 
 @contextmanager

@@ -90,6 +90,37 @@ def test_runs_have_their_own_factors_totals_and_positions(backend):
     assert position[3:4503].tolist() == list(range(10, 4510))
 
 
+def count_twice(e):
+    weight = e.load("weight")
+    e.total(weight == 2)
+    e.total(weight * (weight != 2).choose(10, weight.like(0)))
+
+
+@pytest.mark.parametrize("backend", ["numba", "triton", "eager"])
+def test_totals_add_up_and_equality_is_by_element(backend):
+    with on(backend) as device:
+        weight = torch.tensor([1.0, 2.0, 2.0, 3.0], device=device).repeat(1000)
+        assert Launcher().run(count_twice, {"weight": [weight]}, [{}]).tolist() == [42_000]
+
+
+@pytest.mark.parametrize("function", [lambda e: e.total(e.scalar("rate") * 2), lambda e: e.total(e.position())])
+def test_a_total_on_which_backends_would_differ_is_refused(function):
+    with pytest.raises(TypeError, match="can total only"):
+        Launcher().run(function, {"weight": [torch.ones(3)]}, [{"rate": 1.0}])
+
+
+def double_into_copy(e):
+    e.store("copy", e.load("weight") * 2)
+
+
+@pytest.mark.parametrize("offset", [0, 1])
+def test_whole_blocks_that_are_written_past_the_cache(offset):
+    (weight,) = weights((2 * cpu.BLOCK + 77,))
+    copy = torch.zeros(len(weight) + 1, dtype=torch.bfloat16)[offset:][: len(weight)]
+    Launcher().run(double_into_copy, {"weight": [weight], "copy": [copy]}, [{}])
+    assert_identical(copy, (weight.detach() * 2).bfloat16())
+
+
 def increment(e):
     e.store("weight", e.load("weight") + 1)
 

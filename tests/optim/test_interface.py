@@ -176,9 +176,11 @@ def test_attach_allocates_but_never_resets():
     model = torch.nn.ParameterList(params)
     assert not optimizer.state_dict()["state"]
     assert not optimizer.state
+    assert sharded_sf.attach(model, optimizer) is optimizer
+    assert all(optimizer.state[param]["v"].shape == param.shape for param in params)
     train(optimizer, 3)
     before = snapshot(optimizer)
-    assert sharded_sf.attach(model, optimizer) is optimizer
+    sharded_sf.attach(model, optimizer)
     assert_identical(snapshot(optimizer), before)
 
 

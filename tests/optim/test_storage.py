@@ -34,6 +34,19 @@ def test_bytes_for_a_parameter(storage, dtype, expected):
     assert held_bytes(optimizer) == expected
 
 
+def test_lean_parks_y_in_one_buffer_that_it_reuses():
+    _, optimizer = make("lean")
+    addresses = []
+    for _ in range(2):
+        train(optimizer, 2)
+        with sharded_sf.averaged(optimizer):
+            parked = [entry["y"] for entry in optimizer.state_dict()["state"].values()]
+            addresses.append([y.data_ptr() for y in parked])
+    assert addresses[0] == addresses[1]
+    assert addresses[0][1] - addresses[0][0] == 192, "35 numbers, rounded up to a cache line"
+    assert [y.untyped_storage().nbytes() for y in parked] == [y.nbytes for y in parked], "or a pickle holds all of it"
+
+
 def test_rounding_leaves_the_global_generator_alone():
     _, optimizer = make("compact")
     before = torch.get_rng_state()

@@ -1,6 +1,7 @@
 """Accelerate's own ways to save and load, with gradient accumulation, under every engine."""
 
 import copy
+import gc
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from accelerate.utils import DummyOptim
 from safetensors.torch import load_file
 
 import sharded_sf
+from sharded_sf.engines.wrappers import unwrap
 from tests.format.samples import assert_same_bits
 from tests.ranks import reset_accelerate
 from tests.stacks.language import BATCH, OPTIONS, accelerate_state, assert_is_x, batch, reference, tiny_model
@@ -53,7 +55,7 @@ def prepare(route, seed):
     else:
         model, optimizer = accelerator.prepare(model, optimizer)
     assert accelerator.distributed_type == {"ddp": "MULTI_CPU", "zer": "DEEPSPEED", "fsd": "FSDP"}[route[:3]]
-    return accelerator, model, optimizer, sharded_sf.attach(model, optimizer)
+    return accelerator, model, optimizer, unwrap(optimizer)
 
 
 def train(accelerator, model, optimizer, steps):
@@ -100,17 +102,19 @@ def test_saves_x_and_resumes_exactly(ranks, tmp_path, route):
 
 def test_two_models_each_save_their_own_x(tmp_path):
     with accelerate_state("alone"):
+        gc.freeze()  # nothing may depend on finding the accelerator among the live objects
         accelerator, pairs = Accelerator(cpu=True), []
         for storage in "full", "lean":
             model = tiny_model()
             optimizer = sharded_sf.RefinedSFAdamW(model.parameters(), 0.01, storage=storage, **OPTIONS)
             model, _ = accelerator.prepare(model, optimizer)
-            pairs.append((model, sharded_sf.attach(model, optimizer)))  # with the bare optimizer
+            pairs.append((model, optimizer))
             for step in 1, 2, 3:
                 model(batch(step), labels=batch(step)).loss.backward()
                 optimizer.step()
                 optimizer.zero_grad()
         accelerator.save_state(tmp_path)
+        gc.unfreeze()
         points = reference((0.01,) * 3, clip=0)[3]
         for (model, optimizer), file in zip(pairs, ["model.safetensors", "model_1.safetensors"], strict=True):
             assert_is_x(load_file(tmp_path / file), points)
@@ -138,9 +142,9 @@ def test_the_state_fits_weights_that_accelerate_has_upcast(ranks):
 def refuses_separate_replicas():
     reset_accelerate()
     accelerator, model = Accelerator(fsdp_plugin=FullyShardedDataParallelPlugin(fsdp_version=2)), tiny_model()
-    model, optimizer = accelerator.prepare(model, sharded_sf.RefinedSFAdamW(model.parameters()))
+    model, _optimizer = accelerator.prepare(model, sharded_sf.RefinedSFAdamW(model.parameters()))
     with pytest.raises(RuntimeError, match="2 processes were started"):
-        sharded_sf.attach(model, optimizer)
+        model(batch(1))
     reset_accelerate()
 
 

@@ -1,6 +1,7 @@
 """Trainer evaluates at x, saves x and resumes exactly, under every engine."""
 
 import copy
+import json
 import os
 
 import pytest
@@ -20,7 +21,7 @@ from tests.stacks.language import (
     saved_weights,
     tiny_model,
 )
-from tests.stacks.trainers import VALIDATION, arguments, shipped_config, trainer, zero_config
+from tests.stacks.trainers import ROOT, VALIDATION, arguments, shipped_config, trainer, zero_config
 
 RATES = (0.0, 0.005, 0.01, 0.01, 0.01, 0.01)  # Trainer's warm-up of two steps, and no decay
 EVALUATE_AT_4 = {"eval_strategy": "steps", "eval_steps": 4}
@@ -54,9 +55,14 @@ ROUTES = {
 }
 
 
-def fine_tune(route, folder, resume=None, **further):
+def fine_tune(route, folder, resume=None, callback=True, **further):
     storage, engine, options = ROUTES[route]
     with accelerate_state(route):
+        if not callback:
+            further["lr_scheduler_type"] = "constant_with_warmup"
+            if "deepspeed" in options:
+                options = options | {"deepspeed": options["deepspeed"] | {"zero_force_ds_cpu_optimizer": False}}
+        callbacks = None if callback else []
         args = arguments(
             folder, learning_rate=0.01, weight_decay=0.1, warmup_steps=2, **copy.deepcopy(options), **further
         )
@@ -64,10 +70,13 @@ def fine_tune(route, folder, resume=None, **further):
             sharded_sf.register_with_deepspeed()
         model = tiny_model(seed=1 if resume else 0)
         if route.endswith("ready-made"):
-            optimizer = sharded_sf.RefinedSFAdamW(model.parameters(), lr=0.01, storage=storage, **OPTIONS)
-            run = trainer(args, model=model, optimizers=(optimizer, None))
+            optimizer = sharded_sf.RefinedSFAdamW(
+                model.parameters(), 0.01, weight_decay=0.0 if callback else 0.1, storage=storage, **OPTIONS
+            )
+            run = trainer(args, model=model, optimizers=(optimizer, None), callbacks=callbacks)
         else:
-            run = trainer(args, None if route.endswith("json") else {"storage": storage}, model=model)
+            given = {"storage": storage} | ({} if callback else {"lr": 0.01})
+            run = trainer(args, None if route.endswith("json") else given, model=model, callbacks=callbacks)
         run.train(resume and str(resume))
         run.save_model(folder / "final")
         assert type(unwrap(run.optimizer).engine).__name__ == engine
@@ -84,11 +93,14 @@ def expected(route):
     return reference(RATES, 0.1, decay_all=route.endswith(("ready-made", "json", "flat")))
 
 
+@pytest.mark.parametrize("callback", [True, False], ids=["callback", "constructor alone"])
 @pytest.mark.parametrize("route", ROUTES)
-def test_evaluates_saves_and_resumes(ranks, tmp_path, route):
+def test_evaluates_saves_and_resumes(ranks, tmp_path, route, callback):
     storage, points = ROUTES[route][0], expected(route)
     # Step 3 is saved with no evaluation before it, and training ends with none.
-    losses = on_route(ranks, route, tmp_path / "a", save_strategy="steps", save_steps=3, **EVALUATE_AT_4)
+    losses = on_route(
+        ranks, route, tmp_path / "a", None, callback, save_strategy="steps", save_steps=3, **EVALUATE_AT_4
+    )
     assert losses[4] == pytest.approx(loss_at(points[4]["x"], VALIDATION), abs=1e-4)
     assert losses[4] != pytest.approx(loss_at(points[4]["y"], VALIDATION), abs=3e-4)
     for step, name in (3, "checkpoint-3"), (6, "checkpoint-6"), (6, "final"):
@@ -96,7 +108,7 @@ def test_evaluates_saves_and_resumes(ranks, tmp_path, route):
     if route.startswith("fsdp"):
         assert_is_x(torch.load(tmp_path / "a/checkpoint-3/pytorch_model_fsdp.bin"), points[3], storage)
 
-    on_route(ranks, route, tmp_path / "b", tmp_path / "a/checkpoint-3")
+    on_route(ranks, route, tmp_path / "b", tmp_path / "a/checkpoint-3", callback)
     assert_same_bits(saved_weights(tmp_path / "b/final"), saved_weights(tmp_path / "a/final"))
 
 
@@ -104,7 +116,7 @@ def test_evaluates_saves_and_resumes(ranks, tmp_path, route):
 def test_the_best_model_is_loaded_as_x(ranks, tmp_path, route):
     at_4, at_6 = (loss_at(expected(route)[step]["x"], VALIDATION) for step in (4, 6))
     best = {"load_best_model_at_end": True, "greater_is_better": at_4 > at_6}  # so that step 4 wins
-    on_route(ranks, route, tmp_path, save_strategy="steps", save_steps=4, **EVALUATE_AT_4, **best)
+    on_route(ranks, route, tmp_path, None, False, save_strategy="steps", save_steps=4, **EVALUATE_AT_4, **best)
     assert_same_bits(saved_weights(tmp_path / "final"), saved_weights(tmp_path / "checkpoint-4"))
     assert_is_x(saved_weights(tmp_path / "final"), expected(route)[4], ROUTES[route][0])
 
@@ -114,6 +126,13 @@ def refuses_a_swapped_optimizer(folder):
         model = tiny_model()
         optimizer = sharded_sf.RefinedSFAdamW(model.parameters())
         run = trainer(arguments(folder, deepspeed=zero_config(2)), model=model, optimizers=(optimizer, None))
+        with pytest.raises(TypeError, match=r"would train with AdamW.*optimizer_cls_and_kwargs=\(sharded_sf"):
+            run.train()
+    with accelerate_state("zero2"):
+        model = tiny_model()
+        given = {"optimizers": (sharded_sf.RefinedSFAdamW(model.parameters()), None), "callbacks": []}
+        run = trainer(arguments(folder, deepspeed=zero_config(2)), model=model, **given)
+        del given
         with pytest.raises(TypeError, match=r"would train with AdamW.*optimizer_cls_and_kwargs=\(sharded_sf"):
             run.train()
     with accelerate_state("zero2"):
@@ -139,3 +158,8 @@ def refuses_separate_replicas(folder):
 
 def test_fsdp_on_cpus_never_trains_separate_replicas(ranks, tmp_path):
     ranks(2).run(refuses_separate_replicas, tmp_path)
+
+
+def test_every_shipped_zero3_config_lets_save_model_write_a_model():
+    configs = [json.loads(path.read_text())["zero_optimization"] for path in ROOT.glob("configs/deepspeed/*zero3*")]
+    assert len(configs) == 6 and all(zero["stage3_gather_16bit_weights_on_model_save"] for zero in configs)

@@ -4,7 +4,7 @@ import dataclasses
 
 import pytest
 import torch
-from transformers import TrainerCallback, TrainingArguments
+from transformers import MixtralConfig, MixtralForCausalLM, TrainerCallback, TrainingArguments
 
 import sharded_sf
 from tests.format.samples import assert_same_bits
@@ -71,9 +71,9 @@ def test_two_values_are_refused(tmp_path, given, options, message):
         ({}, True, (0.01, 0.0075, 0.005, 0.0025)),
         ({"lr_scheduler_type": "cosine"}, False, (0.01, 0.005 + 0.005 * 0.5**0.5, 0.005, 0.005 - 0.005 * 0.5**0.5)),
         (
-            {"lr_scheduler_type": "polynomial", "lr_scheduler_kwargs": {"lr_end": 0.006}},
+            {"lr_scheduler_type": "polynomial", "lr_scheduler_kwargs": {"lr_end": 0.001}},
             False,
-            (0.01, 0.009, 0.008, 0.007),
+            (0.01, 0.00775, 0.0055, 0.00325),
         ),
     ],
 )
@@ -114,15 +114,40 @@ def test_adams_arguments_are_not_dropped_in_silence(tmp_path, caplog):
     assert "adam_beta2=0.95 is for AdamW" in caplog.text and "adam_beta1" not in caplog.text
 
 
-def test_the_optimizer_and_the_callback_need_each_other(tmp_path):
-    with pytest.raises(RuntimeError, match=r"Give it callbacks=\[sharded_sf.hf.ScheduleFreeCallback"):
-        trainer(arguments(tmp_path), {}, callbacks=[]).train()
+def test_without_the_callback_the_decay_is_mentioned_once(tmp_path, caplog):
+    run = trainer(arguments(tmp_path, max_steps=4), {"lr": 0.01}, callbacks=[])
+    assert_is_x(trained(run), reference((0.01, 0.0075, 0.005, 0.0025))[4])
+    assert caplog.text.count("lowering RefinedSFAdamW's rate from its own lr=0.01") == 1
+
+
+def test_the_callback_says_which_rate_is_used_and_may_come_late(tmp_path, caplog):
+    run = trainer(arguments(tmp_path, max_steps=4, learning_rate=5e-5), {"lr": 0.01}, callbacks=[])
+    run.add_callback(sharded_sf.hf.ScheduleFreeCallback())
+    assert_is_x(trained(run), reference(CONSTANT)[4])
+    assert "the optimizer's lr=0.01, not learning_rate=5e-05: that is Trainer's default" in caplog.text
     with pytest.raises(TypeError, match="would train with AdamW"):
         trainer(arguments(tmp_path)).train()
-    run = trainer(arguments(tmp_path), {}, callbacks=[])
-    run.add_callback(sharded_sf.hf.ScheduleFreeCallback())
-    with pytest.raises(RuntimeError, match=r"add_callback\(\) comes too late"):
-        run.train()
+
+
+def renamed_on_disk():
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 1, "num_attention_heads": 2}
+    return MixtralForCausalLM(MixtralConfig(vocab_size=31, num_key_value_heads=2, num_local_experts=2, **sizes))
+
+
+def test_a_model_that_trainer_loads_only_in_part_is_refused_with_the_cause(tmp_path):
+    def run(folder, model, **given):
+        args = arguments(tmp_path / folder, max_steps=4, save_strategy="steps", save_steps=2, **given)
+        return trainer(args, {"lr": 0.01}, model=model)
+
+    unbroken, checkpoint = trained(run("a", renamed_on_disk())), tmp_path / "a/checkpoint-2"
+    with pytest.raises(RuntimeError, match=r"loaded only in part.*from_pretrained\(checkpoint\)"):
+        run("b", renamed_on_disk()).train(str(checkpoint))
+    resumed = run("b", MixtralForCausalLM.from_pretrained(checkpoint))
+    resumed.train(str(checkpoint))
+    assert_same_bits(resumed.model.state_dict(), unbroken)
+    with pytest.raises(RuntimeError, match=r"loaded only in part.*other names on disk"):
+        run("c", renamed_on_disk(), load_best_model_at_end=True, eval_strategy="steps", eval_steps=2).train()
 
 
 def test_saves_that_other_callbacks_ask_for_hold_x(tmp_path):
