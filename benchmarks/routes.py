@@ -1,7 +1,7 @@
 """A whole training step through each route, beside fused AdamW, on one rank: `python -m benchmarks.routes`.
 
-"Glue" is what sharded_sf runs besides the update: `train()` on every micro-batch, the callback, and the hooks on the
-engines. It is timed under cProfile, which slows it down, so the share is an upper bound.
+"Glue" is what sharded_sf runs besides the update: the hooks on the model and the engine, Trainer's `train()`, and the
+callback. It is timed under cProfile, which slows it down, so the share is an upper bound.
 """
 
 import argparse
@@ -50,9 +50,7 @@ class Job:
         kind, options = self.optimizer
         return kind(model.parameters(), **options)
 
-    def loss(self, model: Callable[..., Any], optimizer: Any) -> torch.Tensor:
-        if self.ours:
-            optimizer.train()
+    def loss(self, model: Callable[..., Any]) -> torch.Tensor:
         return model(self.tokens.to(DEVICE), labels=self.tokens.to(DEVICE)).loss
 
     def tick(self) -> None:
@@ -72,7 +70,12 @@ class Job:
             file, _, name = function
             if _is_glue(file) or (file.endswith("trainer_callback.py") and name.startswith(("on_", "call_event"))):
                 total += own  # Trainer's dispatch to all its callbacks is counted too
-            elif file.startswith(str(PACKAGE)) and name in ("train", "check_can_step"):
+            elif file.startswith(str(PACKAGE)) and name in (
+                "train",
+                "prepare_step",
+                "_before_root",
+                "_before_any_step",
+            ):
                 total += whole
             elif file == "~":  # built in
                 total += sum(times[2] for (caller, _, _), times in callers.items() if _is_glue(caller))
@@ -86,11 +89,9 @@ def _is_glue(file: str) -> bool:
 def loop(job: Job, wrap: Callable[[Any], Any] = lambda model: model) -> None:
     model = wrap(job.model)
     optimizer = job.make_optimizer(model)
-    if job.ours:
-        sharded_sf.attach(model, optimizer)
     for _ in range(job.steps):
         for _ in range(MICRO_BATCHES):
-            job.loss(model, optimizer).backward()
+            job.loss(model).backward()
         optimizer.step()
         optimizer.zero_grad()
         job.tick()
@@ -105,12 +106,10 @@ def fsdp2(model: Any) -> Any:
 def accelerate_loop(job: Job) -> None:
     accelerator = Accelerator(cpu=DEVICE == "cpu", gradient_accumulation_steps=MICRO_BATCHES)
     model, optimizer = accelerator.prepare(job.model, job.make_optimizer(job.model))
-    if job.ours:
-        sharded_sf.attach(model, optimizer)
     for _ in range(job.steps):
         for _ in range(MICRO_BATCHES):
             with accelerator.accumulate(model):
-                accelerator.backward(job.loss(model, optimizer))
+                accelerator.backward(job.loss(model))
                 optimizer.step()
                 optimizer.zero_grad()
         job.tick()

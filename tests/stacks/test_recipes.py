@@ -12,7 +12,17 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 import sharded_sf
 from tests.format.samples import assert_same_bits
 from tests.stacks import test_batch_norm
-from tests.stacks.language import accelerate_state, batch, distance, loss_at, saved_weights, sequences, tiny_model
+from tests.stacks.language import (
+    accelerate_state,
+    assert_is_x,
+    batch,
+    distance,
+    loss_at,
+    reference,
+    saved_weights,
+    sequences,
+    tiny_model,
+)
 from tests.stacks.trainers import ROOT, VALIDATION, arguments
 
 PAGE = (ROOT / "docs/recipes.md").read_text()
@@ -26,7 +36,9 @@ def follow(title, route, folder):
 
     @torch.no_grad()
     def validate(model):
+        model.eval()
         seen.append(model(tokens, labels=tokens).loss.item())
+        model.train()
 
     with accelerate_state(route), contextlib.chdir(ROOT):
         names = {"model": tiny_model(), "folder": folder, "validate": validate}
@@ -86,6 +98,18 @@ def test_deepspeed(ranks, tmp_path):
         state = saved["optimizer_state_dict"]["state"][0]
         assert state["step"] == STEPS and torch.equal(saved["fp32_flat_groups"][0], state["x"])
         assert not torch.equal(state["x"], state["z"])
+
+
+def test_the_readmes_one_changed_line(tmp_path):
+    program = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
+    assert program.count("sharded_sf") == 1
+    tokens = torch.stack([row["input_ids"] for row in VALIDATION])
+    names = {"torch": torch, "sharded_sf": sharded_sf, "model": tiny_model(), "folder": tmp_path}
+    names["batches"] = [{"input_ids": batch(step), "labels": batch(step)} for step in range(1, STEPS + 1)]
+    exec(program, names | {"validation_batch": {"input_ids": tokens, "labels": tokens}}, made := {})
+    points = reference((2e-3,) * STEPS, clip=0, betas=(0.95, 0.99), decoupling_c=100.0, eps=1e-8)[STEPS]
+    assert_is_x(saved_weights(tmp_path), points)
+    assert made["loss"].item() == pytest.approx(loss_at(points["x"], VALIDATION), abs=2e-6)
 
 
 def test_the_saved_statistics_are_the_recomputed_ones(tmp_path):
