@@ -8,6 +8,8 @@ from typing import Any
 
 _HOMES = {
     "RefinedSFAdamW": "optim",
+    "RefinedSFMuon": "optim",
+    "Muon": "optim",
     "Sophia": "optim",
     "SophiaGPlus": "optim",
     "StableAdamW": "optim",

@@ -13,7 +13,9 @@ from sharded_sf.format.describe import inspect_checkpoint as inspect_checkpoint
 from sharded_sf.format.errors import CheckpointError as CheckpointError
 from sharded_sf.format.manifest import read_manifest as read_manifest
 from sharded_sf.format.verify import verify_checkpoint as verify_checkpoint
+from sharded_sf.optim import Muon as Muon
 from sharded_sf.optim import RefinedSFAdamW as RefinedSFAdamW
+from sharded_sf.optim import RefinedSFMuon as RefinedSFMuon
 from sharded_sf.optim import Sophia as Sophia
 from sharded_sf.optim import SophiaGPlus as SophiaGPlus
 from sharded_sf.optim import StableAdamW as StableAdamW

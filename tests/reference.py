@@ -5,8 +5,24 @@ import math
 import torch
 
 
+class Matrices:
+    """Muon's direction, for a weight that is read as a stack of this shape. The iteration acts on singular values."""
+
+    def __init__(self, shape):
+        self.shape, self.momentum = shape, 0
+
+    def direction(self, g, mu):
+        self.momentum = mu * self.momentum + (1 - mu) * g
+        u, s, vh = torch.linalg.svd(((1 - mu) * g + mu * self.momentum).reshape(self.shape), full_matrices=False)
+        s = s / s.norm(dim=-1, keepdim=True).clamp(min=1e-300)
+        for _ in range(5):
+            s = 3.4445 * s - 4.7750 * s**3 + 2.0315 * s**5
+        return 0.2 * math.sqrt(max(self.shape[-2:])) * (u @ s.diag_embed() @ vh).reshape(g.shape)
+
+
 class ScheduleFree:
-    def __init__(self, weight):
+    def __init__(self, weight, stack=None):
+        self.stack = stack and Matrices(stack)
         self.z = weight.detach().double().clone()
         self.x, self.y = self.z.clone(), self.z.clone()
         self.v, self.m = torch.zeros_like(self.z), torch.zeros_like(self.z)
@@ -24,6 +40,8 @@ class ScheduleFree:
         r=0,
         weight_lr_power=2,
         inner_momentum=0,
+        weight_decay_at="y",
+        momentum=None,
         **_,
     ):
         g, (beta1, beta2) = g.double(), betas
@@ -32,7 +50,9 @@ class ScheduleFree:
         self.v = beta2 * self.v + (1 - beta2) * g**2
         self.m = inner_momentum * self.m + (1 - inner_momentum) * g
         direction = self.m / (1 - inner_momentum**self.t) / ((self.v / (1 - beta2**self.t)).sqrt() + eps)
-        self.z = self.z - gamma * direction - gamma * weight_decay * self.y
+        if self.stack:
+            direction = self.stack.direction(g, momentum)
+        self.z = self.z - gamma * direction - gamma * weight_decay * getattr(self, weight_decay_at)
         weight = self.t**r * gamma**weight_lr_power
         self.weight_sum += weight
         big_c = 1 / (1 - beta1) if decoupling_c is None else decoupling_c
@@ -47,7 +67,8 @@ class ScheduleFree:
 class Baseline:
     """There is no average, so x is y."""
 
-    def __init__(self, weight):
+    def __init__(self, weight, stack=None):
+        self.stack = stack and Matrices(stack)
         self.y = weight.detach().double().clone()
         self.m, self.slow, self.v, self.h = (torch.zeros_like(self.y) for _ in range(4))
         self.t = 0
@@ -90,7 +111,19 @@ class StableAdamW(Baseline):
         self.y = self.y * (1 - lr * weight_decay) - lr * m / (v.sqrt() + eps)
 
 
+class Muon(Baseline):
+    def step(self, g, lr, betas, eps, weight_decay, momentum, **_):
+        g = g.double()
+        self.t += 1
+        self.m = betas[0] * self.m + (1 - betas[0]) * g
+        self.v = betas[1] * self.v + (1 - betas[1]) * g**2
+        u = self.m / (1 - betas[0] ** self.t) / ((self.v / (1 - betas[1] ** self.t)).sqrt() + eps)
+        self.y = self.y * (1 - lr * weight_decay) - lr * (self.stack.direction(g, momentum) if self.stack else u)
+
+
 REFERENCES = {
+    "RefinedSFMuon": ScheduleFree,
+    "Muon": Muon,
     "RefinedSFAdamW": ScheduleFree,
     "Sophia": Sophia,
     "SophiaGPlus": SophiaGPlus,

@@ -2,6 +2,7 @@
 
 import tempfile
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ import torch.distributed as dist
 
 import sharded_sf
 from sharded_sf.optim.entries import local
+from sharded_sf.optim.matrices import exchange, plan, polar
 from tests import own_saves
 from tests.engines import SHAPES, Probe, Setup, clipped, slopes, start
 from tests.reference import REFERENCES
@@ -52,11 +54,20 @@ SHARDED = [
     Setup("zero3", zero={"sub_group_size": 20, **OFFLOAD}),
 ]
 SCHEDULE_FREE = {"weight_decay": 0.1, "warmup_steps": 3, "decoupling_c": 40.0}
+MATRICES = {"first.weight": (37, 11), "second.weight": (7, 5, 9), "third.weight": (2, 64)}
+MUON = {"weight_decay": 0.1, "warmup_steps": 3, "decoupling_c": 2.0}
 OTHERS = {
+    "Muon": {"weight_decay": 0.1},
     "Sophia": {"weight_decay": 0.1, "tokens_per_step": 20_000},
     "SophiaGPlus": {"weight_decay": 0.1, "tokens_per_step": 20_000},
     "StableAdamW": {"weight_decay": 0.1},
-    "RefinedSFAdamW": {**SCHEDULE_FREE, "inner_momentum": 0.5, "r": 1.0, "weight_lr_power": 1.0},
+    "RefinedSFAdamW": {
+        **SCHEDULE_FREE,
+        "inner_momentum": 0.5,
+        "r": 1.0,
+        "weight_lr_power": 1.0,
+        "weight_decay_at": "z",
+    },
 }
 
 
@@ -74,8 +85,9 @@ def keeps_contract(folder, setup, kind, options):
         setup.zero["zero_hpz_partition_size"] = dist.get_world_size()
     # Compact storage keeps v in 8 bits of precision, and 20 steps move a weight by up to 0.4.
     slack = 3e-3 if options.get("storage") == "compact" else 1e-5
-    references = {name: REFERENCES[kind](weight) for name, weight in Probe().named_parameters()}
-    is_averaged = kind == "RefinedSFAdamW"
+    stacks = MATRICES if kind.endswith("Muon") else {}
+    references = {name: REFERENCES[kind](weight, stacks.get(name)) for name, weight in Probe().named_parameters()}
+    is_averaged = kind.startswith("RefinedSF")
     is_sophia = kind.startswith("Sophia")  # whose first estimate comes before any forward pass
     looking, undisturbed = start(setup, kind, attach=is_sophia, **options), start(setup, kind, **options)
     groups = undisturbed.bare.param_groups
@@ -114,7 +126,7 @@ def keeps_contract(folder, setup, kind, options):
         assert_same(run.seen(), undisturbed.seen())
         for ours, theirs in zip(*map(stepped_states, (run, undisturbed)), strict=True):
             assert_same(ours, theirs)
-    slot = "h" if is_sophia else "v"
+    slot = "h" if is_sophia else "m" if kind == "Muon" else "v"
     return sum(local(state[slot]).numel() for state in looking.bare.state.values()), looking.seen()
 
 
@@ -124,7 +136,17 @@ def stepped_states(run):
 
 def on_ranks(pool, setup, kind, options):
     with tempfile.TemporaryDirectory() as folder:
-        return pool.run(keeps_contract, Path(folder), setup, kind, options)
+        return pool.run(in_fp32, keeps_contract, Path(folder), setup, kind, options)
+
+
+def in_fp32(function, *args, **kwargs):
+    """Muon's bf16 arithmetic would hide small faults. Tiny buckets give the exchange several rounds."""
+    with (
+        patch.object(polar, "working_dtype", lambda device: torch.float32),
+        patch.object(exchange, "WIRE_DTYPE", torch.float32),
+        patch.object(plan, "BUCKET", 200),
+    ):
+        return function(*args, **kwargs)
 
 
 def assert_same(first, second):
@@ -165,3 +187,8 @@ def test_schedule_free(ranks, setup, storage, size):
 @pytest.mark.parametrize("kind", OTHERS)
 def test_other_rules(ranks, kind, setup):
     check(ranks(2 + SHARDED.index(setup) % 2), setup, kind, OTHERS[kind])
+
+
+@pytest.mark.parametrize(("setup", "storage", "size"), [CASES[3 * i + i % 3] for i in range(len(SETUPS))], ids=str)
+def test_muon(ranks, setup, storage, size):
+    check(ranks(size), setup, "RefinedSFMuon", {**MUON, "storage": storage})

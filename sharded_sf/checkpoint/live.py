@@ -158,9 +158,9 @@ class LiveRun:
         tensors = {}
         for name, ((shard, span), *_) in self.held.items():
             kind = "trainable" if shard.group is not None else "buffer" if name in buffers else "frozen"
-            state = self._state_of(shard)
+            state = self.state_of(shard)
             with about(name):
-                slots = {slot: dtype_name(dtype) for slot, dtype in state.dtypes(shard.tensor).items()}
+                slots = {slot: dtype_name(dtype) for slot, dtype in state.dtypes(shard.tensor, name).items()}
                 shape, dtype = tuple(span.piece.shape), dtype_name(span.dtype)
                 counters = state.counters(shard.tensor, name)
             tensors[name] = TensorInfo(kind, shape, dtype, slots, self.ties[name], shard.group, counters)
@@ -186,19 +186,19 @@ class LiveRun:
         held = next(held for held in self.held[part.name] if held.piece.overlap(part))
         start = held.start_of(part)
         with self._my_turn():
-            return to_numpy(self._state_of(held.shard).read(held.shard.tensor, slot, start, start + part.numel))
+            return to_numpy(self.state_of(held.shard).read(held.shard.tensor, slot, start, start + part.numel))
 
     def write(self, held: Held, part: Piece, values: Mapping[str, np.ndarray], storage: str) -> None:
         tensors = {slot: to_torch(array) for slot, array in values.items()}
         with self._my_turn():
-            self._state_of(held.shard).write(held.shard.tensor, held.start_of(part), tensors, storage)
+            self.state_of(held.shard).write(held.shard.tensor, held.start_of(part), tensors, storage)
 
     def synchronize(self) -> None:
         """Other threads use the device's default stream, which does not wait for the caller's."""
         if self._device is not None:
             torch.accelerator.synchronize()
 
-    def _state_of(self, shard: Shard) -> SavedState:
+    def state_of(self, shard: Shard) -> SavedState:
         return self._states[0] if shard.group is None else self._homes[shard.group][0]
 
     @contextmanager

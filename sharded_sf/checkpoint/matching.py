@@ -40,6 +40,8 @@ def check_state(live: LiveRun, manifest: Manifest, sources: Sources) -> None:
         trained = manifest.tensors[source].group is not None
         if trained and (group := live.held[name][0].shard.group) is not None:
             _check_method(manifest.owner_of(manifest.tensors[source]), live.owners[group])
+            if mismatch := live.state_of(live.held[name][0].shard).mismatch(name, manifest.tensors[source].slots):
+                raise CheckpointError(mismatch)
         if trained and first_user.setdefault(source, name) != name:
             raise CheckpointError(f"{first_user[source]} and {name} were saved tied, but are apart in the model")
         if any(_has_state(manifest.tensors[copy]) for copy in copies):
@@ -51,7 +53,10 @@ def check_state(live: LiveRun, manifest: Manifest, sources: Sources) -> None:
             )
     for shard in live.shards:
         infos = {span.piece.name: manifest.tensors[sources[span.piece.name][0]] for span in shard.spans}
-        states = {name: {**info.counters, "slots": sorted(info.slots)} for name, info in infos.items()}
+        own_slots = live.state_of(shard).slots_may_differ  # within one flat partition
+        states = {
+            name: info.counters | ({} if own_slots else {"slots": sorted(info.slots)}) for name, info in infos.items()
+        }
         _common(states, "one flat partition")
 
 

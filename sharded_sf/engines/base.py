@@ -37,6 +37,7 @@ class Shard:
     # That is all of them, except for buffers: those can differ between ranks, and rank 0's count.
     replica: int = 0
     replicas: int = 1
+    replicas_agree: bool = False  # whether they are known to get the same gradients, and so can share work on those
 
 
 class Engine(ABC):

@@ -89,7 +89,7 @@ class FSDP1(Replicated):
             start = held.intra_param_start_idx or 0
             piece = Piece.flat(name, tuple(shape), start, start + (held.numel_in_shard or 0))
             spans.append(Span(held.offset_in_shard or 0, piece, flat.dtype))
-        whole = Shard(flat, tuple(spans), None, *_replica_of(unit))
+        whole = Shard(flat, tuple(spans), None, *_replica_of(unit), replicas_agree=True)
         if not unit._use_orig_params:
             return [whole]
         if flat._params[0].dtype != flat.dtype:  # Accelerate has upcast the flat parameter, and left the views behind

@@ -49,7 +49,9 @@ class FSDP2(Replicated):
                     replicas * mesh.size(dim),
                 )
         span = Span(0, Piece.box(name, shape, tuple(offset), tuple(size)), tensor.dtype)
-        return Shard(tensor, (span,), replica=replica, replicas=replicas)
+        return Shard(
+            tensor, (span,), replica=replica, replicas=replicas, replicas_agree=mesh.size() == dist.get_world_size()
+        )
 
     def _copy_of(self, mesh: DeviceMesh) -> tuple[int, int]:
         """Which copy this is, and of how many, of a tensor whose mesh leaves out some ranks."""

@@ -17,6 +17,8 @@ def is_flattened(param: torch.Tensor) -> bool:
 
 
 class Replicated(Engine):
+    gradients_are_averaged = False  # over all ranks. Without DDP, each rank may be training a model of its own.
+
     def shards(self) -> list[Shard]:
         names = self.names().parameters
         stepped = [
@@ -50,4 +52,8 @@ class Replicated(Engine):
         """What this rank holds of one of the model's tensors."""
         rank, ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
         span = Span(0, Piece.whole(name, tuple(tensor.shape)), tensor.dtype)
-        return Shard(tensor, (span,), replica=rank, replicas=ranks)
+        return Shard(tensor, (span,), replica=rank, replicas=ranks, replicas_agree=self.gradients_are_averaged)
+
+
+class DDP(Replicated):
+    gradients_are_averaged = True

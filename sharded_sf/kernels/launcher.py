@@ -21,7 +21,7 @@ class _Plan(NamedTuple):
 class Launcher:
     """Runs functions over columns of tensors.
 
-    A plan is kept while the tensors stay where they were. Only "grad" may move, and only it and "weight",
+    A plan is kept while the tensors stay where they were. Only "grad" and "sent" may move. Only "grad" and "weight",
     which users can replace or reshape in place, have their layouts checked at every launch.
     """
 
@@ -60,7 +60,7 @@ class Launcher:
     ) -> tuple[Batch, dict[str, list[int]]]:
         """The batch for a launch that is about to happen, and the addresses that may have moved since its last."""
         addresses = addresses_of(columns)
-        moving = {"grad": addresses.pop("grad")} if "grad" in addresses else {}
+        moving: dict[str, list[int]] = {name: addresses.pop(name) for name in ("grad", "sent") if name in addresses}
         exposed = [*columns.get("weight", ()), *columns.get("grad", ())]
         key = (function, *columns, *(column[0] for column in addresses.values()), 0 if addresses else len(exposed))
         plan = self._plans.get(key)

@@ -1,4 +1,4 @@
-"""16-bit floats by integer arithmetic, which every backend and device does alike."""
+"""Rounding by integer arithmetic, which every backend and device does alike."""
 
 from sharded_sf.kernels.trace import Value
 
@@ -30,12 +30,12 @@ def join_bf16(rounded: Value, correction: Value) -> Value:
     return (rounded == 0).choose(rounded, exact)
 
 
-def noise(position: Value, seed: Value) -> Value:
-    """32 random bits. This is a bijection of the seed, so they are as uniform and independent as the seeds."""
-    return (position + seed) * -0x61C8864F
+def noise(key: Value, seed: Value) -> Value:
+    """32 random bits for an element with this key. They are a bijection of the seed, and so as uniform as that."""
+    return (key + seed) * -0x61C8864F
 
 
-# These two take no care of a NaN, for speed: the step that makes one also makes the weight NaN.
+# The next two take no care of a NaN, for speed: the step that makes one also makes the weight NaN.
 
 
 def stochastic_bf16(value: Value, noise: Value) -> Value:
@@ -49,3 +49,13 @@ def stochastic_fp16(value: Value, noise: Value, scale: float) -> Value:
     least_normal = _FP16_SMALLEST_NORMAL / scale
     lift = (value.abs() < least_normal).choose(3 * least_normal, value.like(0))
     return (((value + lift).view("int32") + (noise & 0x1FFF)) & -0x2000).view("float32") - lift
+
+
+def stochastic_sum(large: Value, small: Value, noise: Value) -> Value:
+    """`large + small` in fp32, rounded without bias, so that terms below half a step of `large` still add up."""
+    nearest = large + small
+    lost, bits = small - (nearest - large), nearest.view("int32")
+    # The next number on the side of what was lost: one further from zero if their signs agree, or else one nearer.
+    neighbour = (bits + (((bits ^ lost.view("int32")) >> 31) | 1)).view("float32")
+    uniform = (((noise >> 9) & 0x7FFFFF) | 0x3F800000).view("float32") - 1
+    return (lost.abs() > (neighbour - nearest).abs() * uniform).choose(neighbour, nearest)

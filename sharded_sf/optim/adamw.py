@@ -15,7 +15,7 @@ class RefinedSFAdamW(ScheduleFree):
         lr: the learning rate. It needs no decay.
         betas: β1 places y between z (0) and x (1); β2 is AdamW's.
         eps: added to √v̂.
-        weight_decay: decoupled, as in AdamW, and taken at y.
+        weight_decay: decoupled, as in AdamW.
         warmup_steps: the steps over which the rate rises linearly.
         decoupling_c: C. (1−β1)·C says how much faster than in the original method x follows z, and
             5 to 20 works best. None is the original.
@@ -23,6 +23,7 @@ class RefinedSFAdamW(ScheduleFree):
             "compact" 8.
         r, weight_lr_power: step t has the weight tʳ·γₜ^power in the average.
         inner_momentum: above 0, z follows a moving average of the gradient, for 4 more bytes.
+        weight_decay_at: "y" or "z", the point that the decay is proportional to.
     """
 
     DIRECTION = ADAM
@@ -41,6 +42,7 @@ class RefinedSFAdamW(ScheduleFree):
         r: float = 0.0,
         weight_lr_power: float = 2.0,
         inner_momentum: float = 0.0,
+        weight_decay_at: str = "y",
     ) -> None:
         super().__init__(
             params,
@@ -54,4 +56,6 @@ class RefinedSFAdamW(ScheduleFree):
             r=r,
             weight_lr_power=weight_lr_power,
             inner_momentum=inner_momentum,
+            # A group without this key means "y". dcp.load would refuse every save that lacks a key of the live groups.
+            **({} if weight_decay_at == "y" else {"weight_decay_at": weight_decay_at}),
         )

@@ -134,8 +134,8 @@ class KernelOptimizer(torch.optim.Optimizer):
             if self.engine.owns_groups:  # ZeRO looks for state after its first group's step, and not again
                 self.allocate_all(self.engine)
 
-    def found_model(self, model: torch.nn.Module) -> None:
-        """As `add_model`, for a module whose forward pass is about to begin."""
+    def found_model(self, model: torch.nn.Module, args: tuple[Any, ...] | None) -> None:
+        """As `add_model`, for a module that is called. With `args`, its forward pass is about to begin."""
         self.add_model(model)
 
     def set_following(self, follow: bool) -> None:
@@ -179,21 +179,27 @@ class KernelOptimizer(torch.optim.Optimizer):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         if closure is None and self._is_probe():
             return self._allocate_for_gradients()
-        with torch.enable_grad():
-            loss = closure() if closure else None
-        if self.search.is_on or self._needs_engine is None:
-            self.search.finish_at_step()
+        loss = None
+        if closure:
+            self.before_closure()
+            with torch.enable_grad():
+                loss = closure()
+        if (self.search.is_on and self.search.review_at_step()) or self._needs_engine is None:
             self._check_weights()
         self.prepare_step()
         with torch.no_grad():
             works = self._gather()
             for work in works:
                 self._update(work)
+        self.search.has_stepped = True
         if not works and self.engine and not self.engine.sharded:
             self.engine.check_unchanged()
             if set(self.engine.module.parameters()).isdisjoint(parameters_of(self)):
                 raise _weights_replaced()
         return loss
+
+    def before_closure(self) -> None:
+        """A closure is about to take a gradient."""
 
     def prepare_step(self) -> None:
         """Raise if a step would be wrong now."""
@@ -240,6 +246,7 @@ class KernelOptimizer(torch.optim.Optimizer):
             try:
                 columns = {slot: list(map(itemgetter(slot), states)) for slot in slots}
             except KeyError:
+                self.search.look_for(params)
                 self._check_weights()
                 for param in params:
                     self.allocate(param, group)

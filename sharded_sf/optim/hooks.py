@@ -1,5 +1,6 @@
 """The hooks by which a model tells an optimizer's `Modes` that something looks at it, or wants a gradient."""
 
+import copy
 from functools import partial
 from types import MethodType
 from typing import Any
@@ -9,10 +10,16 @@ from torch.nn import Module, Parameter
 from torch.utils.hooks import RemovableHandle
 
 from sharded_sf.engines.names import bare_module, layers
+from sharded_sf.optim import doubts
 from sharded_sf.optim.modes import Modes
+from sharded_sf.optim.strays import Strays
 from sharded_sf.rules.points import Point
 
 _FOLLOWERS = "_sharded_sf_hooks"  # the attribute in which a module lists the `ModelHooks` that are on it
+_COMPILED_SWITCH = (
+    "sharded_sf switches the weights between x and y here, which cannot be part of a graph. With fullgraph=True, "
+    "wrap the model in torch.compile(model), or evaluate and save inside `with sharded_sf.averaged(optimizer):`"
+)
 
 
 class ModelHooks:
@@ -30,6 +37,9 @@ class ModelHooks:
         self._root_hooks: dict[int, RemovableHandle] = {}
         self._part_hooks: list[RemovableHandle] = []
         self._load_prefixes: dict[int, str] = {}
+        self._strays = Strays()
+        self._sample: doubts.Sample | None = None
+        self._trained: list[torch.Tensor] = []  # the weights in the model that have stepped
 
     def __reduce__(self) -> tuple[Any, ...]:
         """For a module that copies itself without `__getstate__`: the copy's hooks do nothing."""
@@ -44,10 +54,19 @@ class ModelHooks:
             return False
         return not (weights.isdisjoint(self.search.given) and weights.isdisjoint(self._modes.state))
 
+    def is_base_of(self, weights: set[torch.Tensor]) -> bool:
+        """Whether the trained weights are all frozen now, and these have been added to their model, as an adapter's."""
+        if not (self._modes and self._modes.started and self._modes.engine and self.are_on):
+            return False
+        added = (part for part in self._modes.engine.module.modules() if id(part) not in self._state_hooks)
+        is_frozen = not any(weight.requires_grad for weight in self.search.given)
+        return is_frozen and any(not weights.isdisjoint(part.parameters(recurse=False)) for part in added)
+
     def hand_over(self) -> None:
-        """Leave x in the model, for whatever comes next."""
+        """Leave x in the model, for whatever comes next. Weights that the user has overwritten stay as they are."""
         if self._modes and self.are_on:
-            self._modes.look()
+            if not (self._modes.shows is Point.Y and self._sample and self._sample.is_overwritten()):
+                self._modes.look()
             self.leave()
 
     def leave(self) -> None:
@@ -59,9 +78,9 @@ class ModelHooks:
     def follow(self, root: Module, *, is_called: bool) -> None:
         """Hook a root. If it is known to be called, it takes the place of earlier roots that are parts of it."""
         assert self._modes is not None
-        self._modes.after_switch = self._unhook_parts
+        self._modes.after_switch = self.after_write
         for module in root.modules():
-            if id(module) not in self._state_hooks:
+            if id(module) not in self._state_hooks and not isinstance(module, torch.jit.ScriptModule):
                 self._hook_state_dicts(module)
         wrappers = {id(module): module for module in layers(root)}
         if is_called:
@@ -73,11 +92,35 @@ class ModelHooks:
                 self._root_hooks[key] = wrappers[key].register_forward_pre_hook(
                     partial(self._before_root, bare), prepend=True
                 )
-        vars(bare).setdefault("train", MethodType(_train, bare))
+        most = len(list(bare.parameters())) / 2
+        for module in bare.modules():  # also the model inside a wrapper that we do not know, such as peft's
+            if id(module) in self._state_hooks and (module is bare or len(list(module.parameters())) > most):
+                vars(module).setdefault("train", MethodType(_train, module))
+
+    def review(self, stepped: list[torch.Tensor]) -> None:
+        """Take note of the weights that are about to be stepped, when there may be new ones among them."""
+        engine = self._modes.engine if self._modes else None
+        if not (engine and self.are_on and stepped) or engine.owns_groups or engine.switches_together:
+            return
+        strays = [weight for weight in stepped if not self.search.was_called(weight)]
+        self._strays.watch(strays if self.search.has_seen_a_call else [], self._look)
+        self._sample = doubts.Sample(stepped)
+        self._sample.take()
+        present = set() if engine.sharded else set(engine.module.parameters())
+        self._trained = [weight for weight in stepped if weight in present]
+
+    def after_write(self) -> None:
+        """The optimizer has written the weights, in a step or a switch."""
+        self._unhook_parts()
+        self._strays.mark()
+        if self._sample:
+            self._sample.take()
 
     def remove(self) -> None:
         assert self._modes is not None
         self._modes.after_switch = None  # or the cycle would keep the state alive
+        self._strays.watch([], self._look)
+        self._sample = None
         self._unhook_parts()
         while self._root_hooks:
             self._root_hooks.popitem()[1].remove()
@@ -91,7 +134,7 @@ class ModelHooks:
 
     def _hook_state_dicts(self, module: Module) -> None:
         handles = [
-            module.register_state_dict_pre_hook(self._before_state_dict),
+            module.register_state_dict_pre_hook(self._look),
             module.register_load_state_dict_pre_hook(self._before_load),
             module.register_load_state_dict_post_hook(self._after_load),
         ]
@@ -100,35 +143,71 @@ class ModelHooks:
         self._state_hooks[id(module)] = module, handles
         vars(module).setdefault(_FOLLOWERS, []).append(self)
         vars(module).setdefault("__getstate__", MethodType(_state_for_a_copy, module))
+        if not hasattr(type(module), "__prepare_scriptable__"):
+            vars(module).setdefault("__prepare_scriptable__", MethodType(_without_hooks, module))
 
-    def _before_root(self, bare: Module, *_: Any) -> None:
-        if self._modes:
-            if not torch.compiler.is_compiling():
-                if self.is_orphaned:
-                    return self.hand_over()
-                if self._part_hooks:
-                    self._unhook_parts()
-            self._modes.before_forward(not bare.training)  # DeepSpeed's and DDP's own flags can be stale
-
-    def _before_part(self, module: Module, *_: Any) -> None:
+    def before_forward(self, bare: Module, args: tuple[Any, ...]) -> None:
+        """This runs at every pass, and torch.compile may trace it. Without a switch it must not break the graph."""
+        modes = self._modes
+        if not modes:
+            return
         if not torch.compiler.is_compiling():
-            self._before_root(bare_module(module))
+            if self.is_orphaned:
+                return self.hand_over()
+            if self._part_hooks:
+                self._unhook_parts()
+        wanted = modes.wanted_in_pass(evaluating=not bare.training, inputs=args)  # a wrapper's own flag can be stale
+        if wanted is not None and wanted is not modes.shows and modes.started:
+            self._switch_for_pass(wanted)
+        return None
+
+    @torch.compiler.disable(reason=_COMPILED_SWITCH)
+    def _switch_for_pass(self, wanted: Point) -> None:
+        assert self._modes is not None
+        if wanted is Point.X:
+            self._look()
+        elif torch.jit.is_tracing():
+            return  # what is traced at x is meant for shipping, even with gradients on
+        elif self._modes.held is None and self._strays.may_be_in_a_graph():
+            raise RuntimeError(
+                "a weight of a module that is never called, such as a LightningModule's own, may have been used "
+                "while it showed x. Call optimizer.train() before each batch: in Lightning, in on_train_batch_start."
+            )
+        self._modes.show(wanted)
+
+    def _before_root(self, bare: Module, _: Module, args: tuple[Any, ...]) -> None:
+        if self._modes and torch.compiler.is_exporting():
+            return doubts.check_not_traced() if self._modes.started and self._modes.shows is Point.Y else None
+        return self.before_forward(bare, args)
+
+    def _before_part(self, module: Module, args: tuple[Any, ...]) -> None:
+        if not (torch.compiler.is_compiling() and torch.is_grad_enabled()):
+            self._before_root(bare_module(module), module, args)
 
     def _on_eval(self) -> None:
-        if self._modes and self._modes.started and self._modes.shows is not Point.X and not self._part_hooks:
-            parts = (module for key, (module, _) in self._state_hooks.items() if key not in self._root_hooks)
-            self._part_hooks = [part.register_forward_pre_hook(self._before_part, prepend=True) for part in parts]
-            self.search.start_if_incomplete()
+        if not (self._modes and self._modes.started) or self._modes.shows is Point.X or self._part_hooks:
+            return
+        if self._strays.weights and self._modes.held is None:  # they may be used before any module is called
+            self._look()
+            return
+        parts = (module for key, (module, _) in self._state_hooks.items() if key not in self._root_hooks)
+        self._part_hooks = [part.register_forward_pre_hook(self._before_part, prepend=True) for part in parts]
 
     def _unhook_parts(self) -> None:
         while self._part_hooks:
             self._part_hooks.pop().remove()
 
-    def _before_state_dict(self, *_: Any) -> None:
-        if self._modes:
-            if self._modes.engine and self._modes.started and self._modes.shows is Point.Y:
-                self._modes.engine.check_unchanged()
-            self._modes.look()
+    def _look(self, *_: Any) -> None:
+        modes = self._modes
+        if not modes:
+            return
+        if modes.shows is Point.Y and modes.started and modes.engine:
+            doubts.check_not_traced()
+            modes.engine.check_unchanged()
+            doubts.check_not_merged(modes.engine.module, self._trained)
+            if self._sample and self._sample.is_overwritten():
+                doubts.refuse_overwritten()
+        modes.look()
 
     def _before_load(self, module: Module, state_dict: Any, prefix: str, *_: Any) -> None:
         if self._modes:
@@ -136,7 +215,8 @@ class ModelHooks:
                 # To broadcast a state dict, torch fills the parameters first, and then "loads" them into themselves.
                 filled = (key for key, value in state_dict.items() if isinstance(value, Parameter))
                 state_dict.update({key: state_dict[key].detach().clone() for key in filled})
-            self._modes.before_model_load()
+            with self._strays.keeping_what_was_loaded():
+                self._modes.before_model_load()
             self._load_prefixes[id(module)] = prefix
 
     def _after_load(self, module: Module, keys: Any) -> None:
@@ -163,7 +243,7 @@ class ModelHooks:
         return {handle.id for handle in (*handles, *root_hook, *self._part_hooks)}
 
 
-# torch has no hook for `train` or `__getstate__`, so a followed module gets these two as attributes of its own.
+# torch has no hook for `train`, for copies or for TorchScript, so a followed module gets these as attributes.
 
 
 def _train(module: Module, mode: bool = True) -> Any:
@@ -177,7 +257,7 @@ def _state_for_a_copy(module: Module) -> Any:
     """A pickle or a deep copy holds x, and nothing of ours."""
     ours: set[int] = set()
     for hooks in vars(module).get(_FOLLOWERS, ()):
-        hooks._before_state_dict()
+        hooks._look()
         ours |= hooks._handle_ids(module)
     state = type(module).__getstate__(module)
     if isinstance(state, dict):
@@ -189,8 +269,19 @@ def _state_for_a_copy(module: Module) -> Any:
     return state
 
 
+def _without_hooks(module: Module) -> Module:
+    """TorchScript cannot compile our hooks, so it gets a copy that shares the tensors."""
+    for hooks in vars(module).get(_FOLLOWERS, ()):
+        hooks._look()
+    return copy.deepcopy(module, {id(tensor): tensor for tensor in (*module.parameters(), *module.buffers())})
+
+
 def _drop_our_attributes(attributes: dict[str, Any]) -> None:
     attributes.pop(_FOLLOWERS, None)
-    for name, function in ("train", _train), ("__getstate__", _state_for_a_copy):
+    for name, function in (
+        ("train", _train),
+        ("__getstate__", _state_for_a_copy),
+        ("__prepare_scriptable__", _without_hooks),
+    ):
         if getattr(attributes.get(name), "__func__", None) is function:
             del attributes[name]

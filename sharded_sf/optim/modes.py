@@ -13,10 +13,6 @@ from sharded_sf.optim.entries import Entry, local, without
 from sharded_sf.optim.storage import Storage
 from sharded_sf.rules.points import Point
 
-_COMPILED_SWITCH = (
-    "sharded_sf switches the weights between x and y here, which cannot be part of a graph. With fullgraph=True, "
-    "wrap the model in torch.compile(model), or evaluate and save inside `with sharded_sf.averaged(optimizer):`"
-)
 _GRADIENT_AT_X = (
     "this step's gradient was taken while the weights showed x, not y. Call optimizer.train() before a gradient "
     "that does not come through the model's forward pass, and optimizer.zero_grad() after one taken for evaluation. "
@@ -70,18 +66,18 @@ class Modes:
 
     # What the model's hooks report.
 
-    def before_forward(self, evaluating: bool) -> None:
-        """This runs at every pass, and torch.compile may trace it. Without a switch it must not break the graph."""
-        wanted = self.held
-        if torch.is_grad_enabled():
-            self.gradient_wanted = True
-            wanted = wanted or Point.Y
-            if self._taken_at_x:
-                self.forget_zeroed_gradients()
-        elif evaluating:
-            wanted = wanted or Point.X
-        if wanted is not None and wanted is not self.shows:
-            self._show_outside_graphs(wanted)
+    def wanted_in_pass(self, evaluating: bool, inputs: tuple[Any, ...]) -> Point | None:
+        """The point that a forward pass should compute with now, or None for whichever the weights show."""
+        if not torch.is_grad_enabled():
+            if self.held or evaluating:
+                return self.held or Point.X
+            # Reentrant activation checkpointing runs a training pass without gradients, and again with them.
+            if self.shows is Point.Y or not any(isinstance(x, torch.Tensor) and x.requires_grad for x in inputs):
+                return None
+        self.gradient_wanted = True
+        if self._taken_at_x:
+            self.forget_zeroed_gradients()
+        return self.held or Point.Y
 
     def look(self) -> None:
         """Something is about to read the model's weights."""
@@ -115,8 +111,6 @@ class Modes:
             else:
                 self.storage.switch(entries, wanted)
         self._set(wanted)
-
-    _show_outside_graphs = torch.compiler.disable(show, reason=_COMPILED_SWITCH)
 
     def hold(self, point: Point | None) -> None:
         self.held = point

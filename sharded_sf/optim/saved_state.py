@@ -5,7 +5,7 @@ slots of its storage. Any other has the storage "plain": the slot "weight", and 
 parameter's shape. A tensor with no state has only "weight".
 """
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -37,6 +37,7 @@ class SavedState:
     """The state of any optimizer. Tensors may be its own or not, and ranges count local elements, row by row."""
 
     storage = "plain"
+    slots_may_differ = False  # between the weights in one flat partition
 
     def __init__(self, optimizer: Any) -> None:
         self.optimizer = optimizer
@@ -49,8 +50,8 @@ class SavedState:
     def prepare_save(self) -> None:
         """Call on every rank before reading."""
 
-    def dtypes(self, tensor: torch.Tensor) -> dict[str, torch.dtype]:
-        slots = {name: value.dtype for name, value in self._state(tensor).items() if _is_slot(name, value, tensor)}
+    def dtypes(self, tensor: torch.Tensor, name: str) -> dict[str, torch.dtype]:
+        slots = {key: value.dtype for key, value in self._state(tensor).items() if _is_slot(key, value, tensor)}
         return {"weight": torch.float32 if slots.pop("correction", None) else tensor.dtype, **slots}
 
     def counters(self, tensor: torch.Tensor, name: str) -> dict[str, Any]:
@@ -70,6 +71,10 @@ class SavedState:
                 )
         return counters
 
+    def mismatch(self, name: str, slots: Collection[str]) -> str | None:
+        """Why a weight cannot go on from these saved slots of the same method, if it cannot."""
+        return None
+
     def read(self, tensor: torch.Tensor, slot: str, start: int, stop: int) -> torch.Tensor:
         """A flat tensor: a view of the live state where that is possible."""
         if slot == "weight":
@@ -86,12 +91,14 @@ class SavedState:
 
     def write(self, tensor: torch.Tensor, start: int, values: Tensors, storage: str = "plain") -> None:
         """Write one range of all the saved slots, which are flat, and belong to `storage`."""
-        state = self._state(tensor)
         for slot, flat in values.items():
-            if slot == "weight":
-                write_weight(Entry(tensor, state), start, flat)
-            else:
-                write_range(local(state[slot]), start, flat)
+            self.write_slot(tensor, slot, start, flat)
+
+    def write_slot(self, tensor: torch.Tensor, slot: str, start: int, flat: torch.Tensor) -> None:
+        if slot == "weight":
+            write_weight(Entry(tensor, self._state(tensor)), start, flat)
+        else:
+            write_range(local(self._state(tensor)[slot]), start, flat)
 
     def _make_room(self, incoming: Incoming) -> None:
         param, number, dtypes, counters = incoming
@@ -121,6 +128,10 @@ class SavedState:
 class KernelState(SavedState):
     """The state of one of our optimizers, which also says what its `state_dict()` holds."""
 
+    def counters(self, tensor: torch.Tensor, name: str) -> dict[str, Any]:
+        state = self._state(tensor)
+        return {key: state[key] for key in self.optimizer.COUNTERS} if state else {}
+
     def export(self, entries: list[Entry]) -> list[dict[str, Any]]:
         """The entries as `state_dict()` shows them."""
         return [entry.state for entry in entries]
@@ -134,6 +145,10 @@ class KernelState(SavedState):
         """The slots that an entry of a `state_dict()` must have."""
         slots = self.optimizer._slots(group, param.dtype)
         return {slot: dtype for slot, dtype in slots.items() if slot != "correction" or slot in saved}
+
+    def unshaped_slots(self, param: torch.Tensor, saved: Mapping[str, Any]) -> Tensors:
+        """The slots of such an entry that rightly have another shape than the weight. They are copied as they are."""
+        return {}
 
     def adopt_group(self, saved: dict[str, Any], live: Mapping[str, Any]) -> dict[str, Any]:
         """The group that a group of a `state_dict()` becomes. Raises if it is another method's."""
@@ -154,7 +169,7 @@ class KernelState(SavedState):
             self.optimizer.allocate(param, self.optimizer.param_groups[number])
         if state := self._state(param):
             for slot, value in state.items():
-                if slot not in dtypes and _is_slot(slot, value, param):
+                if slot not in dtypes and isinstance(value, torch.Tensor):
                     local(value).zero_()
             state.update({**self.optimizer.COUNTERS, **counters})
 
@@ -177,15 +192,14 @@ class ScheduleFreeState(KernelState):
     def prepare_save(self) -> None:
         self._modes.absorb_edits()
 
-    def dtypes(self, tensor: torch.Tensor) -> dict[str, torch.dtype]:
+    def dtypes(self, tensor: torch.Tensor, name: str) -> dict[str, torch.dtype]:
         state = self._state(tensor)
         if not state.get("step"):
             return {"weight": tensor.dtype}
         return self._modes.storage.saved_slots(tensor.dtype, [s for s in self._direction.slots if s.name in state])
 
     def counters(self, tensor: torch.Tensor, name: str) -> dict[str, Any]:
-        state = self._state(tensor)
-        return {key: state[key] for key in self.optimizer.COUNTERS} if state.get("step") else {}
+        return super().counters(tensor, name) if self._state(tensor).get("step") else {}
 
     def read(self, tensor: torch.Tensor, slot: str, start: int, stop: int) -> torch.Tensor:
         if slot == "weight":

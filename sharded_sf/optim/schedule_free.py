@@ -152,10 +152,10 @@ class ScheduleFree(KernelOptimizer):
         if self._follow and not self.hooks.has_left:
             self.hooks.follow(model, is_called=is_called)
 
-    def found_model(self, model: torch.nn.Module) -> None:
+    def found_model(self, model: torch.nn.Module, args: tuple[Any, ...] | None) -> None:
         self.add_model(model, is_called=True)
-        if self._follow or self.modes.point is None:  # hooks that are added now miss this pass
-            self.modes.before_forward(evaluating=not bare_module(model).training)
+        if args is not None and (self._follow or self.modes.point is None):  # hooks that are added now miss this pass
+            self.hooks.before_forward(bare_module(model), args)
 
     def set_following(self, follow: bool) -> None:
         if self.hooks.are_on and not follow:
@@ -175,8 +175,7 @@ class ScheduleFree(KernelOptimizer):
         self.hooks.leave()
 
     def _take_over(self) -> None:
-        for earlier in successors.averaging_over([*self.search.given], besides=[self]):
-            earlier.hand_over()
+        successors.take_over(self.search.given, by=[self])
 
     def _return_to_model(self) -> None:
         self._take_over()
@@ -189,6 +188,7 @@ class ScheduleFree(KernelOptimizer):
         super()._check_weights()
         self.modes.engine = self.engine
         successors.check_steps_again()
+        self.hooks.review([p for p in parameters_of(self) if p.grad is not None or self.state.get(p, {}).get("step")])
         if not (is_first_step and self._follow):
             return
         if self.engine is None and any(isinstance(param, torch.nn.Parameter) for param in parameters_of(self)):
@@ -196,9 +196,8 @@ class ScheduleFree(KernelOptimizer):
                 "No module that holds the optimizer's weights has been called, so they will not show x by themselves. "
                 "Call sharded_sf.attach(model, optimizer), or evaluate and save inside sharded_sf.averaged(optimizer)."
             )
-        elif self.engine and not self.modes.gradient_wanted:  # training calls only parts of the attached model
-            self.search.has_all = False
-            self.search.start()
+        elif self.engine and not (self.modes.gradient_wanted or self.search.has_seen_a_call):
+            self.search.start()  # training calls only parts of the attached model
 
     # State, and the step.
 
@@ -221,23 +220,36 @@ class ScheduleFree(KernelOptimizer):
     def saved_state(self) -> ScheduleFreeState:
         return ScheduleFreeState(self)
 
+    def before_closure(self) -> None:
+        if self.hooks.are_on and self.modes.held is None:  # Lightning's whole training pass is in the closure
+            self.modes.show(Point.Y)
+
     def prepare_step(self) -> None:
         if self.hooks.has_left:
             raise RuntimeError(
                 "another optimizer has taken these weights over, so this one left x in them. Call train() to go on "
                 "with this one, or sharded_sf.attach(model, optimizer, follow=False) at the start to use both in turn."
             )
+        super().prepare_step()
         self.modes.before_step(
             lambda: any(weight.grad is not None for weight in (*self.search.given, *parameters_of(self)))
         )
 
     def _update(self, work: Work) -> None:
-        storage = self.modes.storage
         if any(cohort["step"] == 0 for cohort in work.cohorts):
             entries = [Entry(param, self.state[param]) for param in work.params]
-            storage.start([entry for entry in entries if not entry.state["step"]])
-        self._launch(storage.step_kernel(self.DIRECTION), work, self._advance, by_piece=storage.stochastic)
+            self.modes.storage.start([entry for entry in entries if not entry.state["step"]])
+        self._launch_step(work)
         self.modes.after_step()
+        self.hooks.after_write()
+
+    def _launch_step(self, work: Work) -> None:
+        storage = self.modes.storage
+        self._launch(storage.step_kernel(self.DIRECTION), work, self._advance, by_piece=storage.stochastic)
+
+    def _directions(self) -> list[Direction]:
+        """All those whose coefficients `_launch_step` needs."""
+        return [self.DIRECTION]
 
     def _advance(self, cohort: Cohort) -> Advance:
         group = cohort.group
@@ -246,15 +258,17 @@ class ScheduleFree(KernelOptimizer):
         counters, rate, k = averaging.advance(group, averaging.Counters(*[cohort[name] for name in self.COUNTERS]))
         self.averaging_weight = k.c
         seed = xxhash.xxh32_intdigest(counters.step.to_bytes(8, "little")) - 2**31
-        direction = self.DIRECTION.coefficients(group, counters.step, rate)
-        return counters._asdict(), {**k._asdict(), **direction._asdict(), "seed": seed}
+        scalars = {**k._asdict(), "seed": seed}
+        for direction in self._directions():
+            scalars |= direction.coefficients(group, counters.step, rate)._asdict()
+        return counters._asdict(), scalars
 
     def _mention_decay(self, group: dict[str, Any]) -> None:
         last, self._last_rates[id(group)] = self._last_rates.get(id(group), 0.0), float(group["lr"])
         if group["lr"] < last:
             self.expects_decay = True
             _mention(
-                f"A scheduler is lowering {type(self).__name__}'s rate from its own lr={float(group['initial_lr']):g}, "
+                f"A scheduler is lowering {type(self).__name__}'s rate, which was {last:g}, "
                 "but Schedule-Free needs no decay. Under Trainer, callbacks=[sharded_sf.hf.ScheduleFreeCallback()] "
                 "keeps the rate constant, and passes on Trainer's learning_rate."
             )

@@ -43,16 +43,16 @@ class _GlobalHook:
             self._handle.remove()
             self._handle = None
 
-    def _before_forward(self, module: Module, _: Any) -> None:
+    def _before_forward(self, module: Module, args: tuple[Any, ...]) -> None:
         if torch.compiler.is_compiling() and not self.needs_eager:
             _note_while_tracing(module)
         else:
-            self._report(module)
+            self._report(module, args)
 
     @torch.compiler.disable(reason="after a load, call sharded_sf.attach(model, optimizer) before a full graph runs")
-    def _report(self, module: Module) -> None:
+    def _report(self, module: Module, args: tuple[Any, ...]) -> None:
         for search in self.searches:
-            search.judge(module)
+            search.judge(module, args)
         self.tidy()
 
 
@@ -73,18 +73,17 @@ class ModelSearch:
     Attributes:
         optimizer: a weak reference to it.
         given: the weights that the optimizer was given, which an engine may since have replaced in its groups.
-        has_all: whether the modules found hold all of them.
         needs_eager: whether a module must be reported before it computes, even if that breaks a compiled graph.
         traced: modules that ran inside compiled code. They are reported at the next step.
     """
 
     def __init__(self, optimizer: Any) -> None:
         self.given = WeakIdKeyDictionary()
-        self.is_on = self.has_all = self.needs_eager = False
+        self.is_on = self.needs_eager = self._has_news = False
         self.traced: list[weakref.ref[Module]] = []
         self.optimizer, self._optimizer_name = weakref.ref(optimizer), type(optimizer).__name__
-        self._judged, self._found_weights = WeakIdKeyDictionary(), WeakIdKeyDictionary()
-        self._has_stepped = False
+        self._judged, self._called_weights = WeakIdKeyDictionary(), WeakIdKeyDictionary()
+        self.has_stepped = False
 
     def start(self) -> None:
         if not self.is_on:
@@ -92,9 +91,18 @@ class ModelSearch:
             self._judged.clear()
             _HOOK.add(self)
 
-    def start_if_incomplete(self) -> None:
-        if not self.has_all:
+    def look_for(self, weights: list[torch.Tensor]) -> None:
+        """These weights take their first step. If they were frozen until now, their module has been passed over."""
+        if self.has_stepped and self.has_seen_a_call and not all(map(self.was_called, weights)):
             self.start()
+
+    @property
+    def has_seen_a_call(self) -> bool:
+        return len(self._called_weights) > 0
+
+    def was_called(self, weight: torch.Tensor) -> bool:
+        """Whether a module that holds this weight has been seen in a forward pass."""
+        return weight in self._called_weights
 
     def stop(self) -> None:
         self.is_on = False
@@ -102,7 +110,7 @@ class ModelSearch:
 
     def has_purpose(self) -> bool:
         """A stack that swaps in its own optimizer drops ours. So watch on, until the weights are used or freed."""
-        may_be_swapped = not self._has_stepped and "deepspeed" in sys.modules and len(self.given) > 0
+        may_be_swapped = not self.has_stepped and "deepspeed" in sys.modules and len(self.given) > 0
         return self.optimizer() is not None or may_be_swapped
 
     def expect_switch(self, expected: bool) -> None:
@@ -112,20 +120,31 @@ class ModelSearch:
 
     def finish_with(self, model: Module) -> None:
         """Stop, now that all the weights are accounted for. A bare model may yet be wrapped by DeepSpeed, though."""
-        self.has_all = True
         engine = getattr(self.optimizer(), "engine", None)
         if not ("deepspeed" in sys.modules and engine and model is engine.module and not engine.sharded):
             self.stop()
 
-    def finish_at_step(self) -> None:
+    def review_at_step(self) -> bool:
+        """Go on only for weights that have neither a module nor a gradient, as the head of a later task.
+
+        Returns whether anything has been found since the last step.
+        """
         while self.traced:
             if (module := self.traced.pop(0)()) is not None:
-                self.judge(module)
-        self._has_stepped, self.needs_eager = True, False
-        self.stop()
+                self.judge(module, None)
+        optimizer: Any = self.optimizer()
+        unplaced = (
+            weight for weight in parameters_of(optimizer) if weight.requires_grad and not self.was_called(weight)
+        )
+        is_waiting = any(weight.grad is None and not optimizer.state.get(weight, {}).get("step") for weight in unplaced)
+        self.needs_eager = False
+        if not (is_waiting and self.has_seen_a_call):
+            self.stop()
+        has_news, self._has_news = self._has_news, False
+        return has_news
 
-    def judge(self, module: Module) -> None:
-        if not self.is_on or module in self._judged:
+    def judge(self, module: Module, args: tuple[Any, ...] | None) -> None:
+        if not self.is_on or module in self._judged or isinstance(module, torch.jit.ScriptModule):  # it takes no hooks
             return
         self._judged.update((part, True) for part in module.modules())
         optimizer = self.optimizer()
@@ -136,10 +155,11 @@ class ModelSearch:
         if optimizer is None:
             self.stop()
             return
-        self._found_weights.update((param, True) for param in held)
-        optimizer.found_model(module)
+        self._called_weights.update((param, True) for param in module.parameters())
+        self._has_news = True
+        optimizer.found_model(module, args)
         trainable = (param for param in parameters_of(optimizer) if param.requires_grad)
-        if optimizer.engine.owns_groups or all(param in self._found_weights for param in trainable):
+        if optimizer.engine.owns_groups or all(param in self._called_weights for param in trainable):
             self.finish_with(module)
 
     def _is_trained_by_another(self, module: Module, optimizer: Any) -> bool:
@@ -153,7 +173,7 @@ class ModelSearch:
         if not stepping or optimizer in stepping:
             return False
         self.stop()
-        if not self._has_stepped and not hasattr(stepping[0], "found_model"):
+        if not self.has_stepped and not hasattr(stepping[0], "found_model"):
             raise deepspeed.swapped_optimizer(engine, self._optimizer_name)
         if optimizer is not None:
             optimizer.leave_model()

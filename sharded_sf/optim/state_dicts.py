@@ -12,10 +12,13 @@ from sharded_sf.optim.hyperparameters import check_hyperparameters
 from sharded_sf.optim.saved_state import Incoming
 from sharded_sf.optim.work import describe
 
+_OPTIONAL_KEYS = ("differentiable", "weight_decay_at")
+
 
 class _CheckedEntry(NamedTuple):
     incoming: Incoming
     slots: Tensors
+    unshaped: Tensors
     storage: str
 
 
@@ -48,7 +51,7 @@ def importing_entries(optimizer: Any) -> Iterator[None]:
         groups = [saved_state.adopt_group(_checked_group(optimizer, saved), live) for saved, live in pairs]
         for number, (saved, _) in enumerate(pairs):
             checked.extend(_check_entries(optimizer, state_dict["state"], saved, number))
-        for (param, *_), slots, _ in checked:
+        for (param, *_), slots, *_ in checked:
             live = optimizer.state.get(param, {})
             filled_in_place[param] = {slot: tensor for slot, tensor in slots.items() if tensor is live.get(slot)}
         if not any(filled_in_place.values()):
@@ -58,7 +61,8 @@ def importing_entries(optimizer: Any) -> Iterator[None]:
     def put(_: Any) -> None:
         optimizer.state.update(filled_in_place)
         with saved_state.loading([entry.incoming for entry in checked], with_weights=False):
-            for (param, *_), slots, storage in checked:
+            for (param, *_), slots, unshaped, storage in checked:
+                optimizer.state[param].update({name: t.to(param.device, copy=True) for name, t in unshaped.items()})
                 saved_state.write(param, 0, {slot: _flat(tensor, param) for slot, tensor in slots.items()}, storage)
 
     with (
@@ -69,7 +73,7 @@ def importing_entries(optimizer: Any) -> Iterator[None]:
 
 
 def _checked_group(optimizer: Any, saved: dict[str, Any]) -> dict[str, Any]:
-    if missing := [name for name in optimizer.defaults if name not in saved and name != "differentiable"]:
+    if missing := [name for name in optimizer.defaults if name not in saved and name not in _OPTIONAL_KEYS]:
         raise ValueError(
             f"this is not the state of a {type(optimizer).__name__}: its groups lack {', '.join(missing)}. "
             "`sharded-sf import` converts the checkpoints of AdamW and schedulefree."
@@ -87,7 +91,8 @@ def _check_entries(
     for index, (key, param) in enumerate(zip(saved["params"], live["params"], strict=True)):
         try:
             if state.get(key):
-                yield _check_entry(optimizer, param, state[key], saved, number)
+                # dcp.load fills tensors in place, but puts loaded numbers under the key as a string.
+                yield _check_entry(optimizer, param, {**state[key], **state.get(str(key), {})}, saved, number)
             elif index in may_hold_y and not param.requires_grad and param.numel():
                 raise ValueError(
                     "it was trained, but its state is missing, and the model was saved at y. "
@@ -112,7 +117,8 @@ def _check_entry(
             raise ValueError(f"{slot} is {entry[slot].dtype}, but was saved as {dtype}: something has cast the state")
     counters = {name: type(start)(entry[name]) for name, start in optimizer.COUNTERS.items()}
     slots = {slot: entry[slot] for slot in dtypes}
-    return _CheckedEntry(Incoming(param, number, dtypes, counters), slots, group.get("storage", "plain"))
+    unshaped = optimizer.saved_state().unshaped_slots(param, entry)
+    return _CheckedEntry(Incoming(param, number, dtypes, counters), slots, unshaped, group.get("storage", "plain"))
 
 
 def _keeps_every_bit(saved: torch.Tensor, dtype: torch.dtype) -> bool:

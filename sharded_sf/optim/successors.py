@@ -32,6 +32,14 @@ def averaging_over(weights: Iterable[torch.Tensor], *, besides: Collection[Any])
     return [hooks for hooks in _all_hooks if hooks.search.optimizer() not in besides and hooks.averages_any(wanted)]
 
 
+def take_over(weights: Iterable[torch.Tensor], *, by: Collection[Any]) -> None:
+    """End the turn of the optimizers that have trained these weights, or the model that they were added to."""
+    wanted = set(weights)
+    for hooks in list(_all_hooks):
+        if hooks.search.optimizer() not in by and (hooks.averages_any(wanted) or hooks.is_base_of(wanted)):
+            hooks.hand_over()
+
+
 @cache
 def _watch_all_steps() -> None:
     register_optimizer_step_pre_hook(_before_any_step)
@@ -41,8 +49,7 @@ def _before_any_step(optimizer: Any, *_: Any) -> None:
     if torch.compiler.is_compiling() or optimizer in _harmless:
         return
     inner = optimizers_in(optimizer)
-    for earlier in averaging_over(parameters_of(optimizer), besides=inner):
-        earlier.hand_over()
+    take_over(parameters_of(optimizer), by=inner)
     if any(hooks.search.optimizer() in inner for hooks in _all_hooks):
         checked_optimizers_in(optimizer)
     elif "deepspeed" in sys.modules and not any(isinstance(p, torch.nn.Parameter) for p in parameters_of(optimizer)):

@@ -3,7 +3,7 @@
 A direction turns the gradient into u. Whatever the direction is:
 
 y = (1−β1)·z + β1·x                        the gradient is taken at y
-z ← z − γₜ·u − γₜ·λ·y                       γₜ = lr · min(1, t / warmup_steps)
+z ← z − γₜ·u − γₜ·λ·(y or z)                γₜ = lr · min(1, t / warmup_steps)
 c = min(1, (1−β1)·C · wₜ / Σᵢ wᵢ)           wₜ = tʳ·γₜ^power, by default γₜ²
 x ← (1−c)·x + c·z
 """
@@ -23,6 +23,7 @@ class Counters(NamedTuple):
 
 class Coefficients(NamedTuple):
     decay: Any  # γ·λ
+    d_decay: Any  # γ·λ·β1 if the decay is taken at z = y − β1·d, and 0 if at y
     c: Any
     z_share: Any  # 1 − β1, for the y that this step writes
     old_z_share: Any  # and for the y that it finds
@@ -36,8 +37,10 @@ def advance(group: Mapping[str, Any], before: Counters) -> tuple[Counters, float
     weight = step ** group["r"] * rate ** group["weight_lr_power"]
     weight_sum = before.weight_sum + weight
     speed = 1.0 if group["decoupling_c"] is None else (1 - beta1) * group["decoupling_c"]
+    decay = rate * group["weight_decay"]
     coefficients = Coefficients(
-        decay=rate * group["weight_decay"],
+        decay=decay,
+        d_decay=decay * before.beta1 if group.get("weight_decay_at") == "z" else 0.0,
         c=min(1.0, speed * weight / weight_sum) if weight_sum > 0 else 0.0,
         z_share=1 - beta1,
         old_z_share=1 - before.beta1,
@@ -50,5 +53,5 @@ def increments(move: Real, y: Real, d: Real, k: Coefficients) -> tuple[Real, Rea
 
     Increments let every storage apply the step without losing precision.
     """
-    dz = y * -k.decay - move
+    dz = d * k.d_decay - y * k.decay - move
     return dz, (dz - d) * k.c

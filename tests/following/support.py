@@ -1,6 +1,7 @@
 """A small network trained with only its constructor swapped, beside the float64 equations."""
 
 import copy
+import functools
 
 import torch
 from torch import nn
@@ -42,6 +43,7 @@ def trained(storage="full", steps=4, wrap=lambda model: model):
     return model, optimizer
 
 
+@functools.cache
 def reference(point, steps=4):
     model = Net().double()
     points = {name: ScheduleFree(weight) for name, weight in model.named_parameters()}

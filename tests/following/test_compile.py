@@ -45,7 +45,7 @@ def check_graph_counts():
         ("in place", False, 2),
     ):
         torch.compiler.reset()
-        assert count_graphs(how, attach) == expected, (how, attach)
+        assert (graphs := count_graphs(how, attach)) == expected, (how, attach, graphs)
 
 
 def test_a_loop_that_never_looks_has_whole_graphs_and_no_more_of_them():

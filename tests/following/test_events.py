@@ -244,7 +244,8 @@ def test_parts_that_are_called_one_by_one():
             optimizer.step()
             optimizer.zero_grad()
             if step:
-                assert shown(model.state_dict().values(), step + 1) == "x"
+                saved = copy.deepcopy(model.state_dict())
+        assert shown(saved.values()) == "x"
 
 
 def test_weights_in_no_module_are_mentioned_once(caplog):

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import sharded_sf
+from benchmarks.long_runs import excess_losses
 from tests.optim.helpers import assert_identical, make, train, x_of
 
 
@@ -72,13 +73,36 @@ def side_by_side(steps, gradient, storages, start=None, size=4096, **options):
 
 
 @pytest.mark.parametrize("drift", [0.0, 0.1])
-def test_x_stays_close_over_a_long_run(drift):
+def test_lean_stays_close_on_the_same_gradients(drift):
     generator = torch.Generator().manual_seed(0)
     bias = drift * torch.randn(1024, generator=generator)
-    runs = side_by_side(20_000, lambda _: bias + torch.randn(1024, generator=generator), ["lean", "compact"], size=1024)
-    exact, lean, compact = (x_of(optimizer)[0] for _, optimizer in runs)
+    runs = side_by_side(20_000, lambda _: bias + torch.randn(1024, generator=generator), ["lean"], size=1024)
+    exact, lean = (x_of(optimizer)[0] for _, optimizer in runs)
     assert (lean - exact).norm() < 1e-4 * exact.norm()
-    assert (compact - exact).norm() < 0.01 * exact.norm()
+
+
+def test_with_the_loop_closed_no_storage_costs_loss():
+    assert all(abs(ratio - 1) < 0.02 for ratio in excess_losses(5000, lr=1e-4).values())
+
+
+@pytest.mark.parametrize("storage", ["full", "lean", "compact"])
+def test_at_the_millionth_step_x_moves_as_in_float64(storage):
+    """Weights near 1 at a rate of 1e-5: c·(z−x) is a hundredth of an fp32 step, and d's rounding a hundred times it."""
+    generator, moves = torch.Generator().manual_seed(0), []
+    start = 1 + torch.rand(4096, generator=generator) / 2
+    gradients = 0.1 + torch.randn(3000, 4096, generator=generator)
+    for weight, kind in (start.double(), "full"), (start.clone(), storage):
+        optimizer = sharded_sf.RefinedSFAdamW([weight], lr=1e-5, storage=kind)
+        for step, gradient in enumerate(gradients):
+            weight.grad = gradient.to(weight.dtype)
+            optimizer.step()
+            if not step:
+                first = weight.double().clone()
+                optimizer.state[weight]["weight_sum"] = 1e6 * 1e-5**2
+        moves.append(x_of(optimizer)[0] - first)
+    exact, ours = moves
+    assert ours.mean().item() == pytest.approx(exact.mean().item(), rel=0.02)
+    assert (ours - exact).norm() < 0.15 * exact.norm()
 
 
 @pytest.mark.parametrize("lr", [1e-8, 1e-4, 0.1])

@@ -10,7 +10,7 @@ from tests.checkpoint.runs import OPTIONS, assert_close, train
 from tests.checkpoint.test_resume import resumes_exactly
 from tests.engines import Probe, Setup, start
 from tests.format.samples import read_plainly
-from tests.test_contract import OTHERS, SCHEDULE_FREE, assert_same, check, on_ranks
+from tests.test_contract import MUON, OTHERS, SCHEDULE_FREE, assert_same, check, on_ranks
 
 # The setup, the storage, the ranks, and how many of them hold each shard.
 CASES = [
@@ -41,6 +41,11 @@ def check_engine(pool, setup, kind, options, copies):
 @pytest.mark.parametrize(("setup", "storage", "size", "copies"), CASES, ids=str)
 def test_schedule_free(ranks, setup, storage, size, copies):
     check_engine(ranks(size), setup, "RefinedSFAdamW", {**SCHEDULE_FREE, "storage": storage}, copies)
+
+
+@pytest.mark.parametrize(("setup", "storage", "size", "copies"), CASES, ids=str)
+def test_muon(ranks, setup, storage, size, copies):
+    check_engine(ranks(size), setup, "RefinedSFMuon", {**MUON, "storage": storage}, copies)
 
 
 @pytest.mark.parametrize(

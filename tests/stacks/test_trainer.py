@@ -41,8 +41,8 @@ def shipped(name, storage):
 ROUTES = {
     "alone": ("compact", "Replicated", {"activation_checkpointing": True}),
     "alone-ready-made": ("full", "Replicated", {}),
-    "ddp": ("lean", "Replicated", {"gradient_accumulation_steps": 2}),
-    "ddp-ready-made": ("full", "Replicated", {}),
+    "ddp": ("lean", "DDP", {"gradient_accumulation_steps": 2}),
+    "ddp-ready-made": ("full", "DDP", {}),
     "zero1": ("full", "Stage1And2", {"deepspeed": zero_config(1), "gradient_accumulation_steps": 2}),
     "zero2-offload": ("compact", "Stage1And2", {"deepspeed": zero_config(2, **OFFLOAD)}),
     "zero3": ("lean", "Stage3", {"deepspeed": zero_config(3)}),

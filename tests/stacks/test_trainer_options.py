@@ -117,7 +117,7 @@ def test_adams_arguments_are_not_dropped_in_silence(tmp_path, caplog):
 def test_without_the_callback_the_decay_is_mentioned_once(tmp_path, caplog):
     run = trainer(arguments(tmp_path, max_steps=4), {"lr": 0.01}, callbacks=[])
     assert_is_x(trained(run), reference((0.01, 0.0075, 0.005, 0.0025))[4])
-    assert caplog.text.count("lowering RefinedSFAdamW's rate from its own lr=0.01") == 1
+    assert caplog.text.count("lowering RefinedSFAdamW's rate, which was 0.01") == 1
 
 
 def test_the_callback_says_which_rate_is_used_and_may_come_late(tmp_path, caplog):

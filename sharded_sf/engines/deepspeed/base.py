@@ -8,7 +8,7 @@ import torch
 
 from sharded_sf.engines.deepspeed import methods
 from sharded_sf.engines.names import bare_module
-from sharded_sf.engines.replicated import Replicated
+from sharded_sf.engines.replicated import DDP
 from sharded_sf.kernels import Element, Launcher
 
 _PROGRESS = ("global_steps", "global_samples", "skipped_steps")
@@ -21,7 +21,7 @@ def _take_loaded(e: Element) -> None:
     e.store("master", (copy == e.rounded("copy", master)).choose(master, copy))
 
 
-class DeepSpeed(Replicated):
+class DeepSpeed(DDP):
     def __init__(self, engine: Any, optimizer: torch.optim.Optimizer) -> None:
         super().__init__(bare_module(engine), optimizer)
         self.engine = engine

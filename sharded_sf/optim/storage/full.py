@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from sharded_sf.kernels import Element, Value
+from sharded_sf.kernels import Element, Value, rounding
 from sharded_sf.optim.entries import Entry, Tensors, local, without
 from sharded_sf.optim.storage.base import Columns, Storage, apply_rules, columns_of, count_mismatches
 from sharded_sf.optim.weights import store_weight
@@ -33,6 +33,14 @@ def _store(e: Element, z: Value, x: Value) -> None:
     e.store("z", z)
     e.store("x", x)
     store_weight(e, _wanted(e, z, x))
+
+
+def _moved(e: Element, x: Value, dx: Value, z: Value) -> Value:
+    """x + dx. Late in a run dx is below half an fp32 step, so rounding to nearest would stop x for good."""
+    if e.real != "float32":
+        return x + dx
+    # With z's bits as its key, the noise does not depend on how the weights are sharded.
+    return rounding.stochastic_sum(x, dx, rounding.noise(z.view("int32"), e.scalar("seed", "int32")))
 
 
 def _start(e: Element) -> None:
@@ -80,7 +88,7 @@ class Full(Storage):
         dz, dx, slots, _ = apply_rules(direction, e, _shown(e, z, x), x - z)
         for name, value in slots.items():
             e.store(name, value)
-        _store(e, z + dz, x + dx)
+        _store(e, z + dz, _moved(e, x, dx, z))
 
     def start(self, entries: list[Entry]) -> None:
         self._launch(_start, entries, Point.X, Point.X)

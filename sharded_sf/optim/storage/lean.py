@@ -28,12 +28,12 @@ def _load_d(e: Element) -> Value:
     return e.load("d") * (1 / COMPACT_D_SCALE) if _is_compact(e) else e.load("d")
 
 
-def _store_state(e: Element, d: Value, slots: dict[str, Value]) -> Value:
-    """Store d and the direction's slots, rounding the 16-bit ones stochastically. Returns d as it was stored."""
+def _store_state(e: Element, d: Value, slots: dict[str, Value]) -> None:
+    """Store d and the direction's slots, rounding the 16-bit ones stochastically."""
     if not _is_compact(e):
         for name, value in {"d": d, **slots}.items():
             e.store(name, value)
-        return d
+        return
     noise = rounding.noise(e.position(), e.scalar("seed", "int32"))
     d = rounding.stochastic_fp16(d.to("float32"), noise, COMPACT_D_SCALE)
     e.store("d", d * COMPACT_D_SCALE)
@@ -42,7 +42,6 @@ def _store_state(e: Element, d: Value, slots: dict[str, Value]) -> Value:
             e.store_bits(name, rounding.stochastic_bf16(value.to("float32"), noise))
         else:
             e.store(name, value)
-    return d.to(e.real)
 
 
 # In these kernels "exact" is the parked y, and "z_share" is z's share in y.
@@ -110,9 +109,12 @@ class Lean(Storage):
     def _step(cls, direction: Direction, e: Element) -> None:
         y, d = load_weight(e), _load_d(e)
         dz, dx, slots, k = apply_rules(direction, e, y, d)
-        stored = _store_state(e, d + (dx - dz), slots)
-        # y = z + β1·d, with d as it was stored: its rounding errors then go to x, where they fade, not to z.
-        store_weight(e, y + (dz + (stored * (1 - k.z_share) - d * (1 - k.old_z_share))))
+        new_d = d + (dx - dz)
+        _store_state(e, new_d, slots)
+        # y = x − (1−β1)·d, with d before it is rounded. Its rounding errors then go mostly to z, where the gradients
+        # correct them, and not to x, where they hardly see them. The rounded d would put y's increments on a grid,
+        # on which a late run's tiny dx is lost.
+        store_weight(e, y + (dx - (new_d * k.z_share - d * k.old_z_share)))
 
     def switch(self, entries: list[Entry], wanted: Point) -> None:
         self._run(_park if wanted is Point.X else _unpark, entries)

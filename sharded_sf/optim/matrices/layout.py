@@ -1,0 +1,82 @@
+"""Where the matrices, and the weights that take Adam's direction, lie in the tensors that an optimizer steps."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import torch
+
+from sharded_sf.engines.base import Shard, Span
+from sharded_sf.optim.matrices.exchange import Exchange
+from sharded_sf.optim.matrices.roles import Roles, Stack
+from sharded_sf.optim.matrices.teams import Team, form_teams
+from sharded_sf.pieces import Piece
+
+
+class Place(NamedTuple):
+    """A weight's piece on this rank, in the tensor that holds it."""
+
+    shard: Shard
+    span: Span
+    stack: Stack | None  # None if it takes Adam's direction
+    adam_offset: int  # where it starts in the slot that only such weights have
+
+
+class Layout:
+    """It holds no optimizer, and so keeps none alive."""
+
+    def __init__(self, optimizer: Any) -> None:
+        self.key = self.key_of(optimizer)
+        engine = optimizer.engine
+        shards = list(optimizer.attachment.shards.values()) if engine else _bare_shards(optimizer)
+        self._alone = not (engine and (engine.sharded or any(shard.replicas_agree for shard in shards)))
+        # ZeRO's partitions mix both kinds of weight. FSDP1's do too, but it can save only state shaped like them.
+        self.packs_adam_slot = bool(engine and engine.owns_groups and engine.sharded)
+        roles = Roles(engine)
+        self.places: dict[str, Place] = {}
+        self.places_in: dict[torch.Tensor, list[Place]] = {}
+        for shard in shards:
+            wanted, packed = optimizer.param_groups[shard.group or 0].get("matrix"), 0
+            for span in shard.spans:
+                stack = roles.stack_of(span.piece.name, span.piece.shape, wanted)
+                self.places[span.piece.name] = Place(
+                    shard, span, stack, packed if self.packs_adam_slot else span.offset
+                )
+                packed += 0 if stack else span.piece.numel
+            self.places_in[shard.tensor] = [self.places[span.piece.name] for span in shard.spans]
+        self._exchanges: dict[tuple[str, ...], list[Exchange]] = {}
+
+    @staticmethod
+    def key_of(optimizer: Any) -> list[Any]:
+        """What a layout depends on. It changes on all ranks at once, as it must: making one takes a collective."""
+        engine, groups = optimizer.engine, optimizer.param_groups
+        if engine and engine.owns_groups:  # ZeRO shows one group at a time
+            return [id(engine)]
+        return [id(engine), *((group.get("matrix"), *map(id, group["params"])) for group in groups)]
+
+    def exchanges(self, names: Iterable[str]) -> list[Exchange]:
+        """The plans for the matrices that have gradients in this call of `step`."""
+        key = tuple(sorted(names))
+        if key not in self._exchanges:
+            if len(self._exchanges) > 1024:  # with experts that come and go, the sets never repeat
+                self._exchanges.clear()
+            stacks: dict[Team, dict[str, Any]] = defaultdict(dict)
+            for name in key:
+                stacks[self._teams[name]][name] = self.places[name].stack
+            self._exchanges[key] = [Exchange(of_team, team) for team, of_team in stacks.items()]
+        return self._exchanges[key]
+
+    @cached_property
+    def _teams(self) -> dict[str, Team]:
+        held = {name: (place.shard, place.span.piece) for name, place in self.places.items() if place.stack}
+        return form_teams(held, alone=self._alone)
+
+
+def _bare_shards(optimizer: Any) -> list[Shard]:
+    shards = []
+    for number, group in enumerate(optimizer.param_groups):
+        for index, param in enumerate(group["params"]):
+            name = group["param_names"][index] if "param_names" in group else f"group{number}.param{index}"
+            shards.append(Shard(param, (Span(0, Piece.whole(name, tuple(param.shape)), param.dtype),), number))
+    return shards
