@@ -19,6 +19,7 @@ import torch
 from accelerate.utils import parse_flag_from_env
 
 from sharded_sf.format.disk import write_synced
+from sharded_sf.optim.base import KernelOptimizer
 from sharded_sf.pretrain import changes, cluster
 from sharded_sf.pretrain.config import TrainConfig
 from sharded_sf.pretrain.data import fingerprint
@@ -39,6 +40,8 @@ _NOT_CONDITIONS = {
     *("save_every", "keep_last", "keep_every", "trackers", "peak_tflops", "sample_tokens"),
     *("time_limit_minutes", "timeout_seconds", "dry_run_ranks"),
 }
+# A built-in optimizer's step is spread over these folders of the package.
+_OPTIMIZER_CODE = ("rules", "kernels", "optim")
 # These are recorded, but what they point to is compared.
 _PLACES = {"train.data.path", "train.data.validation_path", "train.data.tokenizer", "train.model.name"}
 
@@ -114,11 +117,15 @@ def run_name(config: TrainConfig) -> str:
 
 
 def _source_of(name: str) -> str | None:
-    """An optimizer that is named by its import path may be edited between two runs of a study."""
-    if name in SHORT_NAMES:
-        return None
-    files = (inspect.getsourcefile(kind) for kind in pkgutil.resolve_name(name).__mro__ if kind is not object)
-    return fingerprint.of_files([Path(file) for file in files if file])
+    """Fingerprint an optimizer's code, which may be edited between two runs of a study."""
+    kinds = [kind for kind in pkgutil.resolve_name(SHORT_NAMES.get(name, name)).__mro__ if kind is not object]
+    if name in SHORT_NAMES and KernelOptimizer not in kinds:
+        return None  # torch's version is among the conditions
+    files = [Path(file) for file in map(inspect.getsourcefile, kinds) if file]
+    if KernelOptimizer in kinds:
+        package = Path(inspect.getfile(KernelOptimizer)).parents[1]
+        files += sorted(file for folder in _OPTIMIZER_CODE for file in (package / folder).rglob("*.py"))
+    return fingerprint.of_files(files)
 
 
 def write_json(path: Path, value: object) -> None:

@@ -13,8 +13,9 @@ from sharded_sf.pretrain.errors import ConfigError, Interrupted
 from sharded_sf.pretrain.loop import train
 from sharded_sf.pretrain.report import read_metrics
 from sharded_sf.study import main, runner
+from sharded_sf.study.identity import run_name
 from sharded_sf.study.runner import compare
-from tests.pretrain.support import documents, metrics_of, weights_of, write_jsonl
+from tests.pretrain.support import ROOT, documents, metrics_of, tiny_config, weights_of, write_jsonl
 from tests.study.support import ADAMW, SCHEDULE_FREE, SOPHIA, compare_under, report_of, table, tiny_study, written_at
 
 
@@ -113,6 +114,17 @@ def test_an_edited_optimizer_is_trained_again(tmp_path, shards, unreported, monk
         compare(study)
         del sys.modules["own_optimizer"]
     assert len({read_metrics(folder)[-1]["val_loss"] for folder in folders_of(study)}) == len(folders_of(study)) == 2
+
+
+def test_an_edited_built_in_rule_makes_another_run(tmp_path, monkeypatch):
+    package = shutil.copytree(ROOT / "sharded_sf", tmp_path / "sharded_sf", ignore=shutil.ignore_patterns("*.pyc"))
+    configs = [tiny_config("unused", optimizer__name=name) for name in ("RefinedSFAdamW", "sharded_sf.Sophia", "AdamW")]
+    installed = [run_name(config) for config in configs]
+    monkeypatch.setattr("sharded_sf.optim.base.__file__", str(package / "optim/base.py"))
+    assert [run_name(config) for config in configs] == installed
+    with (package / "rules/averaging.py").open("a") as file:
+        file.write("EDITED = True\n")
+    assert [run_name(config) in installed for config in configs] == [False, False, True]
 
 
 def test_other_conditions_are_refused(tmp_path, unreported):
