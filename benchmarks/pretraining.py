@@ -21,6 +21,7 @@ from sharded_sf.pretrain.config import TrainConfig, parse_config
 from sharded_sf.pretrain.data.batches import Mixture
 from sharded_sf.pretrain.data.sources import load_tokenizer, open_sources
 from sharded_sf.pretrain.loop import Observer, train
+from sharded_sf.pretrain.masking import packed_positions
 from sharded_sf.pretrain.model import apply_options, build_model
 from sharded_sf.pretrain.optimizers import build_optimizer
 from sharded_sf.pretrain.report import read_metrics
@@ -42,15 +43,24 @@ def median_of(config: TrainConfig, metric: str) -> float:
 
 
 def loader(folder: Path, tokens: int) -> Rows:
-    for context, batch_tokens in (512, 1 << 19), (4096, 1 << 22), (64, 3072):
-        config = configure(folder, "loader", 1, f"--context={context}", f"--batch_tokens={batch_tokens}")
+    def rate(context: int, batch_tokens: int, *flags: str, path: str = "*.bin") -> str:
+        config = configure(folder, "loader", 1, f"--context={context}", f"--batch_tokens={batch_tokens}", *flags)
+        config.data.path = str(folder / path)
         data = Mixture(config, open_sources(config, load_tokenizer(config.data)))
-        count, start = max(1, tokens // 4 // batch_tokens), time.process_time()
+        count, start = max(2, tokens // 4 // batch_tokens), time.process_time()
         with closing(data.batches()) as batches:
-            for _ in islice(batches, count):
-                pass
-        rate = count * batch_tokens / (time.process_time() - start)
-        yield f"Loader: context {context}, {batch_tokens:,} tokens a step", f"{rate / 1e6:.0f}M tokens a CPU second"
+            read = sum(batch.size for batch in islice(batches, count))
+        return f"{read / (time.process_time() - start) / 1e6:.0f}M tokens a CPU second"
+
+    for context, batch_tokens in (512, 1 << 19), (4096, 1 << 22), (64, 3072):
+        yield f"Loader: context {context}, {batch_tokens:,} tokens a step", rate(context, batch_tokens)
+    np.fromfile(folder / "0.bin", np.uint16).astype(np.int64).tofile(folder / "flat.npy")
+    (folder / "book.txt").write_text("ROMEO:\nIs the day so young?\n\n" * (tokens // 256))
+    label, real = "Loader: context 512, 524,288 tokens a step", (512, 1 << 19)
+    yield f"{label}, then twice that", rate(*real, f"--batch_schedule=[[2, {1 << 20}]]")
+    yield f"{label}, documents masked", rate(*real, "--mask_documents=true")
+    yield f"{label}, int64 with no header", rate(*real, path="flat.npy")
+    yield f"{label}, one text file as bytes", rate(*real, path="book.txt")
 
 
 class BareLoop(Observer):
@@ -62,16 +72,19 @@ class BareLoop(Observer):
         apply_options(self.model, config.model)
         self.optimizer = build_optimizer(self.model.parameters(), config)
         self.loss = torch.compile(summed_cross_entropy, dynamic=False, disable=not config.model.compile)
-        self.batch = torch.randint(256, (config.batch_sequences, config.context + 1), device=DEVICE)
+        # As in the trainer's files, one token in 257 ends a document.
+        self.tokens = torch.randint(257, (max(config.batch_sizes) // config.context, config.context + 1), device=DEVICE)
 
     def on_step(self, run: Run, metrics: dict[str, Any]) -> None:
-        metrics["over_bare"] = run.config.batch_tokens / metrics["tokens_per_second"] / once(lambda: self._step(run))
+        size = run.config.batch_tokens_at(metrics["batch"])
+        metrics["over_bare"] = size / metrics["tokens_per_second"] / once(lambda: self._step(run, size))
 
-    def _step(self, run: Run) -> None:
-        for rows in self.batch.split(run.parallel.micro_batch_size):
+    def _step(self, run: Run, size: int) -> None:
+        for rows in self.tokens[: size // run.config.context].split(run.parallel.micro_batch_size):
+            positions = packed_positions(rows[:, :-1], 256) if run.config.mask_documents else None
             with torch.autocast(DEVICE, torch.bfloat16, enabled=run.parallel.in_bf16):
-                logits = self.model(rows[:, :-1], use_cache=False).logits
-            (self.loss(logits, rows[:, 1:]) / run.config.batch_tokens).backward()
+                logits = self.model(rows[:, :-1], position_ids=positions, use_cache=False).logits
+            (self.loss(logits, rows[:, 1:]) / size).backward()
         if run.config.max_grad_norm:
             torch.nn.utils.clip_grad_norm_(self.model.parameters(), run.config.max_grad_norm)
         self.optimizer.step()
@@ -110,6 +123,8 @@ def utilisation(folder: Path) -> Rows:
     bf16 = {"ACCELERATE_MIXED_PRECISION": "bf16"}
     alone = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
     yield from steps("124M, autocast", configure(folder, "bare", 15, f"--config={LLAMA_124M}"), **bf16)
+    masked = configure(folder, "masked", 15, f"--config={LLAMA_124M}", "--mask_documents=true")
+    yield from steps("124M, autocast, documents masked", masked, **bf16)
     for label, environment in ("autocast", bf16), ("FSDP2", {**bf16, **alone, "ACCELERATE_USE_FSDP": "true"}):
         config = configure(folder, label, 20, f"--config={LLAMA_124M}")
         with mock.patch.dict(os.environ, environment):
@@ -126,6 +141,9 @@ def run(tokens: int = 1 << 28, step_count: int = 100, width: int = 1024) -> None
             generator.integers(257, size=tokens // 8, dtype=np.uint16).tofile(folder / f"{number}.bin")
         # The small run comes first, because a process's peak memory never falls.
         rows = list(steps("Demo model, one process", configure(folder, "demo", step_count)))
+        growing = f"--batch_schedule=[[{step_count // 3}, 6144], [{2 * step_count // 3}, 9216]]"
+        for label, flag in ("a growing batch", growing), ("documents masked", "--mask_documents=true"):
+            rows += steps(f"Demo model, {label}", configure(folder, label, step_count, flag))
         rows += [*loader(folder, tokens), *checkpoint_stall(folder, width)]
         rows += utilisation(folder) if DEVICE == "cuda" else [("124M: model FLOPs utilisation", "needs a GPU")]
     print_table("Pretraining", ["Case", "Result"], rows)

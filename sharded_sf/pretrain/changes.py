@@ -13,7 +13,7 @@ from sharded_sf.pretrain.run import Run
 Settings = dict[str, Any]
 
 # Options that decide the course of training, and not only how long it lasts or what it reports.
-_COURSE = ("optimizer.", "resume_from", "skip_batches", "max_grad_norm", "batch_tokens", "new_phase")
+_COURSE = ("optimizer.", "resume_from", "skip_batches", "max_grad_norm", "batch_", "mask_documents", "new_phase")
 _ORIGINS = "origins"  # never compared: they only explain a difference in content
 
 
@@ -48,7 +48,8 @@ def differences(saved: Settings, live: Settings) -> dict[str, str]:
 
 
 def changes_course(saved_options: Settings, config: TrainConfig) -> bool:
-    return any(name.startswith(_COURSE) for name in differences(saved_options, options_of(config)))
+    defaults = options_of(TrainConfig())  # for the options that came after the save
+    return any(name.startswith(_COURSE) for name in differences(defaults | saved_options, options_of(config)))
 
 
 def check_identity(

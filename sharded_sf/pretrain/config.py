@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
+from itertools import pairwise
 from typing import Any, Literal, get_args
 
 from sharded_sf.pretrain.errors import ConfigError
@@ -63,18 +64,18 @@ class SourceConfig:
     """The source's share of the sequences, relative to the other sources."""
     text_column: str = "text"
     """The column or JSON key that holds the text."""
-    sample_by: Literal["line", "paragraph", "file"] = "line"
+    sample_by: Literal["line", "paragraph", "file"] = "file"
     """What makes one document in a plain text file."""
     subset: str | None = None
     """The configuration of a hub dataset, such as sample-10BT."""
     split: str = "train"
-    """The split of a hub dataset to train on."""
+    """The split to train on, of a dataset or of files named by split. With all, every local file."""
     validation_split: str | None = None
-    """The split of a hub dataset to validate on."""
+    """The split to validate on. Files named as a validation split are used without it."""
     validation_path: str | None = None
     """Files to validate on. Without them or a split, some of the source is held out."""
-    token_dtype: Literal["uint16", "uint32"] | None = None
-    """The type in flat token files. By default, the narrowest that holds the vocabulary."""
+    token_dtype: Literal["uint8", "int8", "uint16", "int16", "uint32", "int32", "uint64", "int64"] | None = None
+    """The type in flat token files. By default, the narrowest that holds the vocabulary, unless they are wider."""
 
     def __post_init__(self) -> None:
         require_values(self)
@@ -158,6 +159,10 @@ class TrainConfig:
     """The tokens in a sequence."""
     batch_tokens: int = 3072
     """The tokens in a step, over all ranks."""
+    batch_schedule: list[tuple[int, int]] = field(default_factory=list)
+    """Later values of batch_tokens, each with its first batch: [[1000, 6144], [5000, 12288]]."""
+    mask_documents: bool = False
+    """Let a token attend only to its own document, and count positions from that document's start."""
     micro_batch_size: int = 24
     """The most sequences that a rank takes in one forward pass. Accumulation makes up the rest."""
     max_grad_norm: float | None = 1.0
@@ -208,6 +213,12 @@ class TrainConfig:
             raise ConfigError(f"batch_tokens {self.batch_tokens} is no multiple of context {self.context}")
         if self.keep_every and self.keep_every % self.save_every:
             raise ConfigError(f"keep_every {self.keep_every} is no multiple of save_every {self.save_every}")
+        for (earlier, _), (first, tokens) in pairwise([(1, self.batch_tokens), *self.batch_schedule]):
+            if first <= earlier or tokens < 1 or tokens % self.context:
+                raise ConfigError(
+                    f"batch_schedule needs rising batch numbers from 2 on, each with a multiple of context "
+                    f"{self.context}, not [{first}, {tokens}]"
+                )
         for first, last in self.skip_batches:
             if not 1 <= first <= last:
                 raise ConfigError(f"skip_batches needs 1 <= first <= last, not [{first}, {last}]")
@@ -216,13 +227,43 @@ class TrainConfig:
     def batch_sequences(self) -> int:
         return self.batch_tokens // self.context
 
+    @property
+    def batch_sizes(self) -> list[int]:
+        """The tokens in a batch, at each stage of the schedule."""
+        return [self.batch_tokens, *(tokens for _, tokens in self.batch_schedule)]
+
+    def batch_tokens_at(self, batch: int) -> int:
+        """The tokens in a batch. Its number counts from 1, and counts skipped batches too."""
+        return next((tokens for first, tokens in reversed(self.batch_schedule) if first <= batch), self.batch_tokens)
+
+    def tokens_in_steps(self, steps: int) -> int:
+        """The tokens that the first `steps` steps train on."""
+        # Between two of these batches, the size stays the same, and all batches or none are skipped.
+        edges = {1, *(first for first, _ in self.batch_schedule)}
+        edges.update(edge for first, last in self.skip_batches for edge in (first, last + 1))
+        tokens = 0
+        for start, end in pairwise([*sorted(edges), max(edges) + steps]):
+            if not any(first <= start <= last for first, last in self.skip_batches):
+                taken = min(steps, end - start)
+                tokens, steps = tokens + taken * self.batch_tokens_at(start), steps - taken
+        return tokens
+
     def micro_batches(self, ranks: int) -> tuple[int, int]:
-        """How many micro-batches a rank runs in a step, and the sequences in each."""
-        share, left_over = divmod(self.batch_sequences, ranks)
+        """How many micro-batches a rank runs in the first step, and the sequences in each.
+
+        A later batch that would not divide among the ranks is refused too.
+        """
+        first, *_ = (self.divide_batch(tokens, ranks) for tokens in self.batch_sizes)
+        return first
+
+    def divide_batch(self, tokens: int, ranks: int) -> tuple[int, int]:
+        """How many micro-batches a rank runs for a batch of `tokens`, and the sequences in each."""
+        share, left_over = divmod(tokens // self.context, ranks)
         if left_over:
             raise ConfigError(
-                f"a batch of {self.batch_sequences} sequences does not divide among {ranks} ranks: "
-                f"make batch_tokens a multiple of {self.context * ranks}"
+                f"a batch of {tokens // self.context} sequences does not divide among {ranks} ranks: make "
+                f"{'batch_tokens' if tokens == self.batch_tokens else 'each size in batch_schedule'} "
+                f"a multiple of {self.context * ranks}"
             )
         size = max(size for size in range(1, min(share, self.micro_batch_size) + 1) if share % size == 0)
         return share // size, size

@@ -38,7 +38,7 @@ def dry_run(config: TrainConfig) -> str:
         f"Model: {description.model_type}, {parameters:,} parameters",
         f"Batch: {config.batch_tokens:,} tokens = {ranks} ranks x {micro_batches} micro-batches "
         f"x {micro_batch_size} sequences x {config.context} tokens",
-        f"Run: {config.steps:,} steps, {config.steps * config.batch_tokens:,} tokens",
+        f"Run: {config.steps:,} steps, {config.tokens_in_steps(config.steps):,} tokens",
         f"Data: {_check_data(config, tokenizer)}",
         f"Optimizer: {config.optimizer.name}, {state} bytes of state for a parameter",
         f"GiB on each of {ranks} ranks in bf16, without activations and the engine's buffers:",

@@ -84,8 +84,8 @@ def _train_steps(
             with cluster.watchdog(config.timeout_seconds):
                 flags = [bool(stop), checkpoints.write_has_ended()]
                 metrics, (stopping, write_ended) = run.step(progress.step + 1, batch.tokens, flags)
-                progress.advance(batch, config.batch_tokens, skipped="skipped" in metrics)
-                metrics |= {"batch": progress.batch, "tokens": progress.tokens, **speedometer.read()}
+                progress.advance(batch, batch.size, skipped="skipped" in metrics)
+                metrics |= {"batch": progress.batch, "tokens": progress.tokens, **speedometer.read(batch.size)}
                 if progress.step % config.validate_every == 0 or upcoming is None:
                     metrics |= run.validate()
                 observer.on_step(run, metrics)

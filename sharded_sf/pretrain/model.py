@@ -1,6 +1,7 @@
 """Describing and building a causal language model from `transformers`."""
 
 import copy
+import inspect
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,7 @@ from accelerate.utils import patch_environment
 from torch import nn
 from transformers import CONFIG_MAPPING, AttentionInterface, AutoConfig, AutoModelForCausalLM
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 from transformers.utils import cached_file
 
 from sharded_sf.pretrain.config import ModelConfig, TrainConfig
@@ -26,6 +27,8 @@ SMALL_LLAMA = {
     "tie_word_embeddings": True,
 }
 _VOCABULARY_MULTIPLE = 64  # GPUs multiply such matrices much faster
+# A recurrent layer carries its state across documents, and chunked attention counts its chunks from the row's start.
+_MASKABLE_LAYERS = {"full_attention", "sliding_attention"}
 
 # `transformers` builds no mask for an attention that it does not know. That is right for Llama, which is
 # purely causal, and it spares a wait for the GPU in each forward pass, where the mask is inspected.
@@ -53,7 +56,19 @@ def describe_model(config: TrainConfig, tokenizer: Tokenizer) -> Any:
     heads, shared = (getattr(text, name, None) for name in ("num_attention_heads", "num_key_value_heads"))
     if isinstance(heads, int) and isinstance(shared, int) and (shared < 1 or heads % shared):
         raise ConfigError(f"num_key_value_heads {shared} must divide num_attention_heads {heads}")
+    if config.mask_documents:
+        _prepare_for_masks(description)
     return description
+
+
+def _prepare_for_masks(description: Any) -> None:
+    """Refuse a model whose class shows that it cannot keep documents apart. The rest are tried once they are built."""
+    kind = MODEL_FOR_CAUSAL_LM_MAPPING[type(description)]
+    layers = set(getattr(description.get_text_config(), "layer_types", None) or ())
+    if layers - _MASKABLE_LAYERS or "position_ids" not in inspect.signature(kind.forward).parameters:
+        raise ConfigError(f"{kind.__name__} cannot keep packed documents apart, so it would ignore mask_documents")
+    if _attention(description):
+        description._attn_implementation = "sdpa"
 
 
 def _read_description(model: ModelConfig, tokenizer: Tokenizer) -> Any:
@@ -74,6 +89,8 @@ def _read_description(model: ModelConfig, tokenizer: Tokenizer) -> Any:
     if is_type:
         settings["vocab_size"] = -(-tokenizer.size // _VOCABULARY_MULTIPLE) * _VOCABULARY_MULTIPLE
     settings |= model.config
+    if "_attn_implementation" in settings:  # a config's constructor takes it only under this name
+        settings["attn_implementation"] = settings.pop("_attn_implementation")
     try:
         if is_type:
             return AutoConfig.for_model(name, **settings)

@@ -25,6 +25,7 @@ from sharded_sf.pretrain.errors import ConfigError
 from sharded_sf.pretrain.model import apply_options, blocks_of, build_model
 from sharded_sf.pretrain.optimizers import build_optimizer
 
+_GRAPHS_FOR_A_SIZE = 8  # torch's own limit
 _REFUSED_SETTINGS = {
     "ACCELERATE_USE_MEGATRON_LM": "Megatron-LM is not supported",
     "FSDP_OFFLOAD_PARAMS": "fsdp_offload_params is not supported: offload with DeepSpeed",
@@ -43,6 +44,10 @@ class Parallel(ABC):
         self.device: torch.device = accelerator.device
         self.in_bf16 = accelerator.mixed_precision == "bf16"
         self.micro_batches, self.micro_batch_size = config.micro_batches(cluster.size())
+        if config.model.compile:
+            # Each size of micro-batch is compiled apart, and past this limit torch would stop compiling.
+            needed = _GRAPHS_FOR_A_SIZE * len({config.divide_batch(n, cluster.size())[1] for n in config.batch_sizes})
+            torch.compiler.config.recompile_limit = max(torch.compiler.config.recompile_limit, needed)
         torch.manual_seed(config.seed)
         self._build(description)
 
@@ -54,8 +59,12 @@ class Parallel(ABC):
     def _micro_batch(self, is_last: bool) -> contextlib.AbstractContextManager[Any]:
         """Around a forward and backward pass: tells the engine whether the gradient is complete after it."""
 
-    def forward(self, tokens: torch.Tensor) -> Any:
-        return self.model(input_ids=tokens, use_cache=False)
+    def forward(self, tokens: torch.Tensor, **inputs: torch.Tensor) -> Any:
+        return self.model(input_ids=tokens, use_cache=False, **inputs)
+
+    def set_batch_tokens(self, tokens: int) -> None:
+        """Prepare for steps that take this many tokens over all ranks."""
+        self.micro_batches, self.micro_batch_size = self.config.divide_batch(tokens, cluster.size())
 
     def accumulate(self, batch: torch.Tensor, loss_of: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
         """Take the gradient of the mean loss over all ranks' rows. Returns this rank's mean loss."""
@@ -108,9 +117,9 @@ class Replicated(Parallel):
             self.forward(torch.zeros(shape, dtype=torch.int64, device=self.device)).logits.mean().backward()
             self.optimizer.zero_grad()
 
-    def forward(self, tokens: torch.Tensor) -> Any:
+    def forward(self, tokens: torch.Tensor, **inputs: torch.Tensor) -> Any:
         with torch.autocast(self.device.type, torch.bfloat16, enabled=self.in_bf16):
-            return super().forward(tokens)
+            return super().forward(tokens, **inputs)
 
     def _micro_batch(self, is_last: bool) -> contextlib.AbstractContextManager[Any]:
         return contextlib.nullcontext() if is_last or cluster.size() == 1 else self.model.no_sync()
@@ -184,6 +193,12 @@ class ZeRO(Parallel):
         apply_options(model, self.config.model)
         optimizer = build_optimizer(model.parameters(), self.config)
         self.model, self.optimizer = self.accelerator.prepare(model, optimizer)
+
+    def set_batch_tokens(self, tokens: int) -> None:
+        super().set_batch_tokens(tokens)
+        # DeepSpeed divides the gradient by the number of micro-batches that follows from these.
+        self.model.set_train_micro_batch_size(self.micro_batch_size)
+        self.model.set_train_batch_size(tokens // self.config.context)
 
     def step(self, to_sum: Sequence[torch.Tensor], *, clip: bool = True) -> tuple[float, list[float]]:
         if not self._partitioned:

@@ -14,7 +14,7 @@ import sharded_sf
 from sharded_sf.optim import RefinedSFAdamW, Sophia
 from sharded_sf.optim.attach import engine_of
 from sharded_sf.optim.base import KernelOptimizer
-from sharded_sf.pretrain import cluster
+from sharded_sf.pretrain import cluster, masking
 from sharded_sf.pretrain.config import TrainConfig
 from sharded_sf.pretrain.data.batches import Mixture
 from sharded_sf.pretrain.data.sources import load_tokenizer, open_sources
@@ -48,6 +48,9 @@ class Run:
         self._cross_entropy = summed_cross_entropy
         if config.model.compile:
             self._cross_entropy = torch.compile(summed_cross_entropy, dynamic=False)
+        if config.mask_documents:
+            with self._evaluating(averaged=False), self._uncompiled():
+                masking.require_separate_documents(self._forward, self.parallel, self.description, self.tokenizer)
 
     def __str__(self) -> str:
         parameters = sum(math.prod(whole_shape(weight)) for weight in self.engine.module.parameters())
@@ -63,6 +66,7 @@ class Run:
         for group in self.optimizer.param_groups:
             group["lr"] = lr
         batch = self._to_device(tokens)
+        self.parallel.set_batch_tokens(len(tokens) * cluster.size() * self.config.context)
         if isinstance(self.optimizer, Sophia) and step % HESSIAN_EVERY == 1:
             with sharded_sf.estimating_hessian(self.optimizer):
                 self.parallel.accumulate(batch, self._loss_on_sampled_labels)
@@ -77,17 +81,24 @@ class Run:
             metrics["c"] = self.optimizer.averaging_weight
         return metrics, [count > 0 for count in raised]
 
+    def _forward(self, tokens: torch.Tensor) -> Any:
+        if not self.config.mask_documents:
+            return self.parallel.forward(tokens)
+        return self.parallel.forward(tokens, position_ids=masking.packed_positions(tokens, self.tokenizer.end_of_text))
+
     def _loss(self, rows: torch.Tensor) -> torch.Tensor:
-        output, labels = self.parallel.forward(rows[:, :-1]), rows[:, 1:]
+        output, labels = self._forward(rows[:, :-1]), rows[:, 1:]
         loss = self._cross_entropy(output.logits, labels) / labels.numel()
         if output.get("aux_loss") is not None:  # a mixture of experts that reports its balance
             loss = loss + self.description.get_text_config().router_aux_loss_coef * output.aux_loss
         return loss
 
     def _loss_on_sampled_labels(self, rows: torch.Tensor) -> torch.Tensor:
-        logits = self.parallel.forward(rows[:, :-1]).logits
+        logits = self._forward(rows[:, :-1]).logits
         labels = torch.stack([_draw_tokens(sequence.detach())[:, 0] for sequence in logits])
-        return self._cross_entropy(logits, labels) / labels.numel()
+        # The gradient's square falls as 1 / batch, and Sophia multiplies it by the first batch's size throughout.
+        growth = self.parallel.micro_batches * labels.numel() * cluster.size() / self.config.batch_tokens
+        return self._cross_entropy(logits, labels) / labels.numel() * math.sqrt(growth)
 
     def validate(self, *, averaged: bool = True) -> dict[str, float]:
         """The validation loss at x, or at y if not `averaged`. Sources count by their share of the mix."""
@@ -106,7 +117,7 @@ class Run:
         passes = padded.reshape(-1, *shape)
         total = torch.zeros(1, dtype=torch.float64, device=self.parallel.device)
         for rows in self._to_device(passes[:, cluster.rank()]):
-            total += self._cross_entropy(self.parallel.forward(rows[:, :-1].clamp(min=0)).logits, rows[:, 1:])
+            total += self._cross_entropy(self._forward(rows[:, :-1].clamp(min=0)).logits, rows[:, 1:])
         return cluster.summed(total)[0] / int(np.count_nonzero(passes[..., 1:] != _NO_LABEL))
 
     def sample(self) -> str:
@@ -115,7 +126,7 @@ class Run:
         tokens = self._to_device(np.array([[self.tokenizer.end_of_text]]))
         with self._evaluating(averaged=True), self._uncompiled():
             for _ in range(self.config.sample_tokens):
-                logits = self.parallel.forward(tokens[:, -self.config.context :]).logits
+                logits = self._forward(tokens[:, -self.config.context :]).logits
                 tokens = torch.cat([tokens, _draw_tokens(logits[:, -1, : self.tokenizer.size] / 0.7)], dim=1)
         return self.tokenizer.pretrained.decode(tokens[0, 1:].tolist())
 

@@ -1,6 +1,8 @@
 """`sharded-sf tokenize`: write a source's tokens once, for memory-mapped training."""
 
 import argparse
+import contextlib
+import logging
 import os
 import sys
 import tempfile
@@ -46,8 +48,8 @@ def tokenize(
     def encoded() -> Iterator[np.ndarray]:
         # One thread reads ahead, while the tokenizer spreads each block over all cores.
         with tqdm(unit=" tokens", unit_scale=True, disable=None) as progress:
-            for texts, _ in prefetched(corpus.blocks(), depth=2):
-                tokens = tokenizer.pack(texts)
+            for passages, _ in prefetched(corpus.blocks(), depth=2):
+                tokens = tokenizer.pack_passages(passages)
                 progress.update(len(tokens))
                 yield tokens
 
@@ -78,14 +80,28 @@ def _parser() -> argparse.ArgumentParser:
 
     option("tokenizer", "a hub name, a folder, or bytes", default="bytes")
     option("text_column", "the column or JSON key that holds the text", default="text")
-    option("sample_by", "a document in a text file", choices=("line", "paragraph", "file"), default="line")
+    option("sample_by", "a document in a text file", choices=("line", "paragraph", "file"), default="file")
     option("subset", "the configuration of a hub dataset")
-    option("split", "the split of a hub dataset to train on", default="train")
-    option("validation_split", "the split of a hub dataset to validate on")
+    option("split", "the split to train on, or all for every local file", default="train")
+    option("validation_split", "the split to validate on")
     option("validation_path", "files to validate on")
     option("validation_tokens", "the most tokens to hold out", type=int, default=VALIDATION_TOKENS)
     option("shard_tokens", "the tokens in a file", type=int, default=SHARD_TOKENS)
     return parser
+
+
+@contextlib.contextmanager
+def _printing_log() -> Iterator[None]:
+    """Show what the readers hold out and leave out."""
+    log, handler = logging.getLogger("sharded_sf.pretrain.data"), logging.StreamHandler(sys.stdout)
+    level = log.level
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
+    try:
+        yield
+    finally:
+        log.removeHandler(handler)
+        log.setLevel(level)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -95,7 +111,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     destination, tokenizer = options.pop("destination"), options.pop("tokenizer")
     sizes = {name: options.pop(name) for name in ("validation_tokens", "shard_tokens")}
     try:
-        counts = tokenize(SourceConfig(**options), destination, tokenizer, **sizes)
+        with _printing_log():
+            counts = tokenize(SourceConfig(**options), destination, tokenizer, **sizes)
     except (TrainingError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 1

@@ -66,11 +66,12 @@ def _scale(study: Study, outcomes: Sequence[Outcome], conditions: dict[str, Any]
     last = next((run.records[-1] for each in outcomes for run in each.finals), {})
     steps, size = last.get("step", train.steps), f" of {last['parameters']:,} parameters" if last else ""
     data = ", ".join(source.name or source.path or "Python's standard library" for source in train.data.mix)
+    sequences = ", then ".join(f"{tokens // train.context:,}" for tokens in train.batch_sizes)
     facts = {
         "Model": f"{conditions['model.model_type']}{size}",
         "Data": data,
-        "A run": f"{steps:,} steps of {train.batch_sequences:,} sequences of {train.context:,} tokens, "
-        f"{steps * train.batch_tokens:,} tokens in all",
+        "A run": f"{steps:,} steps of {sequences} sequences of {train.context:,} tokens, "
+        f"{train.tokens_in_steps(steps):,} tokens in all",
         "Seeds": ", ".join(map(str, study.seeds)),
         "Launch": "{} × {}, {}, {}".format(
             *(conditions[f"launch.{name}"] for name in ("ranks", "device", "engine", "precision"))

@@ -55,7 +55,7 @@ def _check_optimizer(study: Study, variant: Variant) -> None:
 def _plan(study: Study) -> str:
     runs = len(study.variants) * study.runs_of_a_variant
     lines = [f"{each.label}: lr {', '.join(f'{lr:g}' for lr in study.rates_of(each))}" for each in study.variants]
-    tokens = runs * study.train.steps * study.train.batch_tokens
+    tokens = runs * study.train.tokens_in_steps(study.train.steps)
     return "\n".join([*lines, f"{runs:,} runs of {study.train.steps:,} steps, {tokens:,} tokens in all"])
 
 

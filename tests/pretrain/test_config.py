@@ -39,12 +39,27 @@ def test_flags_change_a_file_one_key_at_a_time(tmp_path):
         ("data: {sources: [{path: a, weight: 0}]}", "weight"),
         ("data: {path: ''}", "path is empty"),
         ("model: {pretrained: true}", "model.name"),
+        ("optimizer: {lr: 1}\nsteps: 3\noptimizer: {name: AdamW}", "optimizer is given twice, in lines 1 and 3"),
+        ("data: {sources: [{path: a, path: b}]}", "path is given twice"),
+        ('{\n\t"steps": 1,\n\t"steps": 2}', "steps is given twice"),
+        ("optimizer.lr: 1\noptimizer: {lr: 2}", "optimizer.lr is given twice"),
+        pytest.param("steps: " + "[" * 100_000, "nested more than 50 deep", id="nested"),
+        ("batch_schedule: [[9, 128], [9, 256]]", r"batch_schedule .* not \[9, 256\]"),
+        ("batch_schedule: [[1, 128]]", "batch_schedule"),
+        ("batch_schedule: [[5, 100]]", "multiple of context"),
     ],
 )
 def test_a_wrong_option_is_named(tmp_path, yaml, named):
     (tmp_path / "run.yaml").write_text(yaml)
     with pytest.raises(ConfigError, match=named):
         parse_config(["--config", str(tmp_path / "run.yaml")])
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_dotted_keys_and_a_block_add_up(tmp_path, order):
+    (tmp_path / "run.yaml").write_text("\n".join(["optimizer.lr: 1", "optimizer: {name: AdamW}"][::order]))
+    optimizer = parse_config(["--config", str(tmp_path / "run.yaml")]).optimizer
+    assert (optimizer.lr, optimizer.name) == (1, "AdamW")
 
 
 @pytest.mark.parametrize("flag", ["--step", "--data.pth", "--optimizer.beta"])

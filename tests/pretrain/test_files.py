@@ -2,17 +2,17 @@
 
 import csv
 import gzip
+import shutil
+import subprocess
 
-import numpy as np
 import pytest
 import zstandard
 
 from sharded_sf.pretrain.config import SourceConfig
 from sharded_sf.pretrain.data.documents import read_documents
 from sharded_sf.pretrain.data.locate import file_parts, find_files
-from sharded_sf.pretrain.data.tokens import TokenFiles
 from sharded_sf.pretrain.errors import ConfigError, DataError
-from tests.pretrain.support import mixture, write_jsonl
+from tests.pretrain.support import documents, mixture, write_jsonl
 
 
 def parts_of(path):
@@ -20,7 +20,7 @@ def parts_of(path):
 
 
 def texts_in(path):
-    return [text for text, _ in read_documents(parts_of(path))]
+    return [passage.text for passage, _ in read_documents(parts_of(path))]
 
 
 def test_csv_gives_each_text_as_it_is_and_resumes_after_any_row(tmp_path):
@@ -29,7 +29,7 @@ def test_csv_gives_each_text_as_it_is_and_resumes_after_any_row(tmp_path):
         csv.writer(file).writerows([("id", "text"), *enumerate(text.replace("\n", "\r\n") for text in texts)])
     assert texts_in(tmp_path) == texts
     for done, (_, place) in enumerate(read_documents(parts_of(tmp_path)), 1):
-        assert [text for text, _ in read_documents(parts_of(tmp_path), place)] == texts[done:]
+        assert [passage.text for passage, _ in read_documents(parts_of(tmp_path), place)] == texts[done:]
 
 
 @pytest.mark.parametrize(
@@ -77,12 +77,31 @@ def test_plain_files_say_how_to_drop_a_split(text):
         mixture(text, data__validation_split="validation")
 
 
-@pytest.mark.parametrize(("magic", "dtype"), [(20240520, np.uint16), (20240801, np.uint32)])
-def test_the_header_of_llm_c_is_passed_over(tmp_path, magic, dtype):
-    file, tokens = tmp_path / "a.bin", np.arange(200, dtype=dtype)
-    file.write_bytes(np.array([magic, 1, 200, *[0] * 253], np.int32).tobytes() + tokens.tobytes())
-    files = TokenFiles([file], np.dtype(np.uint16), 257)
-    assert files.rows([0], len(files)).tolist() == [tokens.tolist()]
-    file.write_bytes(file.read_bytes()[:-8])
-    with pytest.raises(DataError, match="header says 200"):
-        TokenFiles([file], np.dtype(np.uint16), 257)
+COMPRESSORS = {
+    "gzip": ".gz",
+    "pigz": ".gz",
+    "bzip2": ".bz2",
+    "pbzip2": ".bz2",
+    "xz": ".xz",
+    "xz -T2 --block-size=4096": ".xz",
+    "lz4": ".lz4",
+    "zstd": ".zst",
+    "zstd --long": ".zst",
+    "zstd --long=31": ".zst",
+    "pzstd": ".zst",
+}
+
+
+@pytest.mark.parametrize("command", COMPRESSORS)
+def test_compressed_text_is_read_as_its_tool_writes_it(tmp_path, command):
+    if not shutil.which(command.split()[0]):
+        pytest.skip("the tool is not installed")
+    texts = documents(2000)
+    content = write_jsonl(tmp_path / "plain.jsonl", texts).read_bytes()
+    compressed = subprocess.run([*command.split(), "-c"], input=content, capture_output=True, check=True).stdout
+    file = tmp_path / f"a.jsonl{COMPRESSORS[command]}"
+    file.write_bytes(compressed * 2)  # as `cat` joins two files
+    assert texts_in(file) == texts * 2
+    file.write_bytes(compressed + compressed[:-3])
+    with pytest.raises(DataError, match="cannot read"):
+        texts_in(file)

@@ -103,7 +103,7 @@ FORMS = {
 def test_every_form_gives_the_batches_of_a_clean_file_and_resumes_exactly(tmp_path, form):
     clean = mixture(write_jsonl(tmp_path / "clean.jsonl", TEXTS))
     (tmp_path / "form").mkdir()
-    data = mixture(FORMS[form](tmp_path / "form"))
+    data = mixture(FORMS[form](tmp_path / "form"), data__sample_by="line")
     batches = take(data)  # more than one epoch
     assert tokens_of(batches) == tokens_of(take(clean))
     assert data.sources[0].validation.tolist() == clean.sources[0].validation.tolist()
@@ -167,11 +167,11 @@ def test_sources_hold_their_shares_at_every_step(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("sample_by", "first"), [("line", "one"), ("paragraph", "one\n two"), ("file", "one\n two\n\n3")]
+    ("sample_by", "first"), [("line", "one"), ("paragraph", "one\n two"), ("file", "one\n two\n\n3\n")]
 )
 def test_a_text_file_is_cut_into_documents(tmp_path, sample_by, first):
     written(tmp_path / "a.txt", b"one\r\n two\r\n\r\n3\r\n")
-    written(tmp_path / "b.txt", b"four\n")
+    written(tmp_path / "b.txt", b"four" * 100)
     assert texts_of(mixture(tmp_path, data__sample_by=sample_by).sources[0].validation) == [first]
 
 
@@ -197,6 +197,8 @@ BAD_FILES = [
     ("a.txt", "one\n".encode("utf-16"), "line 1: the text is not UTF-8"),
     ("a.jsonl.gz", gzip.compress(JSONL)[:-200], "cannot read"),
     ("a.jsonl.zst", zstandard.compress(JSONL)[:-200], "cannot read"),
+    ("a.jsonl", JSONL + b"[" * 100_000 + b"]" * 100_000, "line 121: the JSON is nested deeper"),
+    ("a.jsonl", gzip.compress(JSONL), "if it is compressed, end its name in"),
     ("a.parquet", JSONL, "cannot read"),
     ("a.docx", JSONL, "cannot tell the format"),
 ]

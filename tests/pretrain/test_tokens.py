@@ -12,6 +12,7 @@ from transformers import AutoTokenizer
 
 from sharded_sf.pretrain.data import fingerprint
 from sharded_sf.pretrain.data.shuffle import shuffled
+from sharded_sf.pretrain.data.token_formats import layouts_of
 from sharded_sf.pretrain.data.tokens import TokenFiles
 from sharded_sf.pretrain.errors import DataError
 from sharded_sf.pretrain.tokenize import main as tokenize
@@ -37,7 +38,7 @@ def test_files_are_read_as_one(tmp_path):
     pieces = np.split(tokens, sorted(generator.choices(range(3000), k=700)))  # more than stay open, some empty
     for number, piece in enumerate(pieces):
         piece.tofile(tmp_path / f"{number:03}.bin")
-    files = TokenFiles(sorted(tmp_path.iterdir()), tokens.dtype, 3000)
+    files = TokenFiles(layouts_of(sorted(tmp_path.iterdir()), tokens.dtype), 3000)
     starts = generator.choices(range(2950), k=200)
     assert files.rows(starts, 50).tolist() == [tokens[start : start + 50].tolist() for start in starts]
     assert pickle.loads(pickle.dumps(files)).rows([0], len(files))[0].tolist() == tokens.tolist()
@@ -103,13 +104,13 @@ def test_a_validation_file_is_not_trained_on_when_the_glob_matches_it(tmp_path):
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        (np.arange(1, 201, dtype=np.uint32).tobytes(), "set token_dtype to uint32"),
+        (np.arange(1, 201, dtype=">u4").tobytes(), "big-endian"),
         (np.full(500, 300, np.uint16).tobytes(), "holds the token 300"),
         (bytes(1001), "cannot read"),
         (np.ones(17, np.uint16).tobytes(), "too few tokens"),
         (b"", "too few tokens"),
     ],
-    ids=["wider", "another vocabulary", "odd size", "short", "empty"],
+    ids=["big-endian", "another vocabulary", "odd size", "short", "empty"],
 )
 def test_a_bad_token_file_is_named_with_the_cause(tmp_path, content, cause):
     (tmp_path / "a.bin").write_bytes(content)

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count
 from typing import Any
 
@@ -25,6 +25,7 @@ class Batch:
     tokens: np.ndarray  # a row for each sequence, one token longer than the context
     number: int  # from 1, with the skipped batches counted
     position: Any  # where the sources stand after this batch, as JSON
+    size: int  # the tokens that all ranks together train on
 
 
 class Mixture:
@@ -38,33 +39,33 @@ class Mixture:
     def batches(self, after: int = 0, position: Any = None) -> Generator[Batch, None, None]:
         """This rank's rows of the batches that follow batch number `after`, which ended at `position`."""
         if not any(isinstance(source, Stream) for source in self.sources):
-            share = self.config.batch_sequences // cluster.size()
-            rows = slice(cluster.rank() * share, (cluster.rank() + 1) * share)
-            yield from prefetched(self._read(rows, after, position), _BATCHES_AHEAD)
+            yield from prefetched(self._read(cluster.rank(), cluster.size(), after, position), _BATCHES_AHEAD)
             return
         # Rank 0 alone reads a stream, so the files need not divide among the ranks.
-        with closing(prefetched(self._read(slice(None), after, position), _BATCHES_AHEAD)) as whole:
+        with closing(prefetched(self._read(0, 1, after, position), _BATCHES_AHEAD)) as whole:
             while batch := cluster.deal(lambda: _split(next(whole, None))):
                 yield batch
 
-    def _read(self, rows: slice, after: int, position: Any) -> Iterator[Batch]:
+    def _read(self, rank: int, ranks: int, after: int, position: Any) -> Iterator[Batch]:
         position = position or [{"drawn": 0, "at": None} for _ in self.sources]
         drawn = np.array([each["drawn"] for each in position])
         for source, each in zip(self.sources, position, strict=True):
             source.seek(each["at"])
         for number in count(after + 1):
+            size = self.config.batch_tokens_at(number)
+            sequences = size // self.config.context
+            rows = slice(rank * sequences // ranks, (rank + 1) * sequences // ranks)
             try:
-                tokens = self._draw(drawn, rows)
+                tokens = self._draw(drawn, sequences, rows)
             except OutOfData as source_name:
                 log.info("%s cannot fill batch %d, and data.repeat is false", source_name, number)
                 return
             if not any(first <= number <= last for first, last in self.config.skip_batches):
                 places = zip(drawn.tolist(), self.sources, strict=True)
-                yield Batch(tokens, number, [{"drawn": n, "at": source.tell()} for n, source in places])
+                yield Batch(tokens, number, [{"drawn": n, "at": source.tell()} for n, source in places], size)
 
-    def _draw(self, drawn: np.ndarray, rows: slice) -> np.ndarray:
+    def _draw(self, drawn: np.ndarray, sequences: int, rows: slice) -> np.ndarray:
         """Some rows of the next batch. Adds each source's sequences in the whole batch to `drawn`."""
-        sequences = self.config.batch_sequences
         # A source's nth sequence is due at n / share. Taking the earliest holds the shares at every step.
         due = (drawn[:, None] + np.arange(sequences) + 0.5) / self.shares[:, None]
         owners, offsets = np.divmod(np.argsort(due, axis=None, kind="stable")[:sequences], sequences)
@@ -80,4 +81,4 @@ class Mixture:
 def _split(batch: Batch | None) -> list[Batch | None]:
     if batch is None:
         return [None] * cluster.size()
-    return [Batch(rows, batch.number, batch.position) for rows in np.split(batch.tokens, cluster.size())]
+    return [replace(batch, tokens=rows) for rows in np.split(batch.tokens, cluster.size())]

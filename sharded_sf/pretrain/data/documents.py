@@ -3,28 +3,37 @@
 import csv
 import io
 import json
-import lzma
+import re
 from abc import ABC, abstractmethod
+from collections import Counter, deque
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby, islice
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from sharded_sf.pretrain.data.compression import CODECS, READ_ERRORS, compression_of, open_bytes
 from sharded_sf.pretrain.errors import DataError
 
-_CODECS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2", ".xz": "xz", ".lz4": "lz4"}
+PASSAGE_CHARACTERS = 1 << 18
+
+# Tokenizers split at a space after a word anyway, so a cut there changes no token.
+_UP_TO_LAST_WORD = re.compile(r".*\w(?= )", re.DOTALL)
 
 
-def compression_of(path: Path) -> str | None:
-    return _CODECS.get(path.suffix.lower())
+class Passage(NamedTuple):
+    """A document, or a stretch of one that is too long to hold at once."""
+
+    text: str
+    starts: bool = True
+    ends: bool = True
 
 
 class Place(NamedTuple):
-    """Where a read goes on: after `row` rows or lines, which in a file of lines is at `byte`."""
+    """Where a read goes on: after `row` rows, lines or characters, which in a file of lines is at `byte`."""
 
     row: int = 0
     byte: int = 0
@@ -37,19 +46,24 @@ class Part(ABC):
     """One file of a source, or one shard of a dataset."""
 
     row_word = "row"
+    is_running_text = False  # one long text, and not a series of records
 
     @abstractmethod
     def _rows(self, start: Place) -> Rows: ...
 
-    def documents(self, start: Place) -> Iterator[tuple[str, Place]]:
-        """Each text that is not blank, with the place after it."""
+    def documents(self, start: Place, counts: Counter[str]) -> Iterator[tuple[Passage, Place]]:
+        """Yield each text with the place after it. Blank documents are only counted."""
         try:
             for text, place in self._rows(start):
-                if not isinstance(text, str | None):
-                    raise self._error(place, f"expected text, but found {type(text).__name__}")
-                if text and not text.isspace():
+                if isinstance(text, Passage):
                     yield text, place
-        except (OSError, EOFError, ValueError, lzma.LZMAError, pa.ArrowException) as error:
+                elif not isinstance(text, str | None):
+                    raise self._error(place, f"expected text, but found {type(text).__name__}")
+                elif text and not text.isspace():
+                    yield Passage(text), place
+                else:
+                    counts["blank"] += 1
+        except (*READ_ERRORS, ValueError, pa.ArrowException) as error:
             raise DataError(f"cannot read {self}: {error}") from None
 
     def _error(self, place: Place, cause: str) -> DataError:
@@ -99,7 +113,7 @@ class FileOfLines(File):
     def _lines(self, start: Place) -> Iterator[tuple[str, Place]]:
         row, byte = start
         compressed = compression_of(self.path)  # such a file cannot be entered in the middle
-        with self._open() as file:
+        with open_bytes(self.path) as file:
             if not compressed:
                 file.seek(byte)
             lines = (line for chunk in file for line in chunk.splitlines(keepends=True))  # a lone CR ends one too
@@ -108,13 +122,8 @@ class FileOfLines(File):
                 try:
                     yield line.decode("utf-8-sig").rstrip("\r\n"), Place(row, byte)
                 except UnicodeDecodeError as error:
-                    raise self._error(Place(row), f"the text is not UTF-8 ({error.reason})") from None
-
-    def _open(self) -> IO[bytes]:
-        codec = compression_of(self.path)
-        if codec == "xz":
-            return lzma.open(self.path)
-        return io.BufferedReader(pa.input_stream(self.path, compression=codec), 1 << 20)
+                    remedy = f"save it as UTF-8 or, if it is compressed, end its name in one of {' '.join(CODECS)}"
+                    raise self._error(Place(row), f"the text is not UTF-8 ({error.reason}): {remedy}") from None
 
 
 @dataclass
@@ -130,6 +139,8 @@ class JsonLinesFile(FileOfLines):
             except json.JSONDecodeError as error:
                 cause = f"expected one JSON object a line ({error.msg}: character {error.pos + 1})"
                 raise self._error(place, cause) from None
+            except RecursionError:
+                raise self._error(place, "the JSON is nested deeper than Python reads, about 1,000 levels") from None
             if not isinstance(row, dict):
                 raise self._error(place, f"expected one JSON object a line, but found {type(row).__name__}")
             text = self._cell(row, self.column, place)
@@ -182,9 +193,32 @@ class TextFile(FileOfLines):
         if self.sample_by == "line":
             yield from lines
             return
-        for _, group in groupby(lines, lambda line: self.sample_by == "file" or bool(line[0].strip())):
+        for _, group in groupby(lines, lambda line: bool(line[0].strip())):
             texts, places = zip(*group, strict=True)
-            yield "\n".join(texts).strip("\n"), places[-1]
+            yield "\n".join(texts), places[-1]
+
+
+class WholeTextFile(FileOfLines):
+    """A file that is one document, read in passages so that its size does not matter."""
+
+    is_running_text = True
+
+    def _rows(self, start: Place) -> Rows:
+        try:
+            with io.TextIOWrapper(open_bytes(self.path), encoding="utf-8-sig") as file:
+                for skipped in range(0, start.row, PASSAGE_CHARACTERS):
+                    file.read(min(PASSAGE_CHARACTERS, start.row - skipped))
+                done, text = start.row, ""
+                while text := text + file.read(PASSAGE_CHARACTERS + 1 - len(text)):
+                    ends = len(text) <= PASSAGE_CHARACTERS
+                    words = None if ends else _UP_TO_LAST_WORD.match(text)
+                    cut = words.end() if words else PASSAGE_CHARACTERS
+                    passage = Passage(text[:cut], starts=not done, ends=ends)
+                    done, text = done + len(passage.text), text[cut:]
+                    yield (passage.text if passage.starts and ends else passage), Place(done)
+        except UnicodeDecodeError:
+            deque(self._lines(Place()), maxlen=0)  # raises an error that names the line
+            raise
 
 
 @dataclass
@@ -214,9 +248,12 @@ class Bookmark(NamedTuple):
 BEGINNING = Bookmark()
 
 
-def read_documents(parts: Sequence[Part], start: Bookmark = BEGINNING) -> Iterator[tuple[str, Bookmark]]:
+def read_documents(
+    parts: Sequence[Part], start: Bookmark = BEGINNING, counts: Counter[str] | None = None
+) -> Iterator[tuple[Passage, Bookmark]]:
+    """Yield the parts' text from `start` on. `counts["blank"]` grows with each blank document that is left out."""
     place = Place(start.row, start.byte)
     for index in range(start.part, len(parts)):
-        for text, after in parts[index].documents(place):
-            yield text, Bookmark(index, *after)
+        for passage, after in parts[index].documents(place, Counter() if counts is None else counts):
+            yield passage, Bookmark(index, *after)
         place = Place()

@@ -6,9 +6,11 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from sharded_sf.pretrain.config import DataConfig, SourceConfig
+from sharded_sf.pretrain.data import splits
+from sharded_sf.pretrain.data.compression import CODECS, compression_of
 from sharded_sf.pretrain.data.documents import (
     CsvFile,
     DatasetShard,
@@ -16,7 +18,7 @@ from sharded_sf.pretrain.data.documents import (
     ParquetFile,
     Part,
     TextFile,
-    compression_of,
+    WholeTextFile,
 )
 from sharded_sf.pretrain.errors import ConfigError, DataError
 
@@ -35,7 +37,14 @@ def format_of(path: Path) -> str:
 
 def is_hub_name(path: str) -> bool:
     looks_like_one = re.fullmatch(r"\w[\w.-]*/[\w.-]+", path) and format_of(Path(path)) not in _FORMATS
-    return bool(looks_like_one) and not os.path.lexists(path)
+    return bool(looks_like_one) and not os.path.lexists(_with_megatron_suffix(path))
+
+
+def _with_megatron_suffix(pattern: str) -> str:
+    """Megatron names a pair of files by their prefix. That, or the index, stands for the tokens."""
+    prefix = str(Path(pattern).expanduser()).removesuffix(".idx")
+    is_pair = not os.path.lexists(prefix) and os.path.lexists(f"{prefix}.idx")
+    return f"{prefix}.bin" if is_pair else pattern
 
 
 def is_dataset(path: str) -> bool:
@@ -56,8 +65,12 @@ def find_files(pattern: str) -> list[Path]:
     """The data files that a path, a folder or a glob names, in order of their names."""
     files, left_out = _search(pattern)
     if left_out:
-        log.warning("Left out of %s, as hidden, notes or linked twice: %s", pattern, ", ".join(map(str, left_out)))
+        log.warning("Left out of %s, as hidden, no data or linked twice: %s", pattern, _listed(left_out))
     return files
+
+
+def _listed(paths: Sequence[Path], most: int = 20) -> str:
+    return ", ".join(map(str, paths[:most])) + (f" and {len(paths) - most:,} more" if len(paths) > most else "")
 
 
 def holds_tokens(pattern: str) -> bool:
@@ -67,18 +80,19 @@ def holds_tokens(pattern: str) -> bool:
 
 def _search(pattern: str) -> tuple[list[Path], list[Path]]:
     """The data files, and what is left out. Any other file is refused, because it may be data."""
-    named = Path(pattern).expanduser()
+    named = Path(_with_megatron_suffix(pattern)).expanduser()
     # Path.glob takes no absolute pattern.
     matches = [named] if os.path.lexists(named) else map(Path, glob.glob(str(named), recursive=True))  # noqa: PTH207
     try:
         found = sorted({path for match in matches for path in _walk(match)})
     except OSError as error:
         raise DataError(f"cannot read {pattern}: {error}") from None
+    companions = _companions_of_tokens(found)
     files: dict[Path, Path] = {}
     left_out = []
     for path in found:
         is_beside_data = path != named and (path.name.startswith(".") or _NOTES.fullmatch(path.name))
-        if is_beside_data or path.is_dir() or path.resolve() in files:
+        if is_beside_data or path in companions or path.is_dir() or path.resolve() in files:
             left_out.append(path)
         else:
             _require_readable(path)
@@ -88,6 +102,16 @@ def _search(pattern: str) -> tuple[list[Path], list[Path]]:
     if len({format_of(file) in TOKEN_FORMATS for file in files.values()}) > 1:
         raise DataError(f"{pattern} names both text and token files: pick one kind with a glob")
     return list(files.values()), left_out
+
+
+def _companions_of_tokens(found: Sequence[Path]) -> set[Path]:
+    """Return the files that the usual tools leave beside their token files."""
+    tokens = [path for path in found if path.suffix.lower() in TOKEN_FORMATS]
+    # Megatron's index, and Dolma's list of documents.
+    companions = {path.with_suffix(suffix) for path in tokens for suffix in (".idx", ".csv.gz")}
+    # nanoGPT keeps its script, its vocabulary and the text that it tokenized beside train.bin.
+    folders = {path.parent for path in tokens if path.name == "train.bin"}
+    return companions | {folder / name for folder in folders for name in ("prepare.py", "meta.pkl", "input.txt")}
 
 
 def _walk(path: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
@@ -105,23 +129,66 @@ def _walk(path: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
 def _require_readable(file: Path) -> None:
     if format_of(file) not in _FORMATS:
         raise DataError(
-            f"{file}: cannot tell the format; the name must end in one of {_FORMATS}. "
+            f"{file}: cannot tell the format; the name must end in one of {_FORMATS}, which for text may be "
+            f"followed by one of {tuple(CODECS)}. "
             "If it is no data, leave it out with a glob"
         )
     if format_of(file) in TOKEN_FORMATS and compression_of(file):
         raise DataError(f"{file}: token files are read in place, so decompress it first")
 
 
-def find_split(source: SourceConfig) -> tuple[list[Path], list[Path]]:
-    """A local source's training and validation files. A file named as both is for validation."""
+class Split(NamedTuple):
+    training: list[Path]
+    validation: list[Path]
+    remarks: list[str]  # on how the files were chosen, for messages
+
+
+def find_split(source: SourceConfig) -> Split:
+    """Find a local source's training and validation files. A file named as both is for validation."""
     assert source.path is not None
-    for name, plain in (("subset", None), ("split", "train"), ("validation_split", None)):
-        if getattr(source, name) != plain:
-            remedy = f"pass --data.{name} {plain or 'null'}" if isinstance(source, DataConfig) else f"drop {name}"
-            raise ConfigError(f"{source.path} names plain files, which have no subset or split: {remedy}")
-    validation = find_files(source.validation_path) if source.validation_path else []
+    validation = find_validation_files(source)
     held_out = {path.resolve() for path in validation}
-    return [path for path in find_files(source.path) if path.resolve() not in held_out], validation
+    files = [path for path in find_files(source.path) if path.resolve() not in held_out]
+    declared = splits.declared_splits(files) if files and source.split != splits.ALL else {}
+    _require_no_split(source, divided=bool(declared))
+    if not declared:
+        return Split(files, validation, [])
+
+    def files_of(name: str) -> list[Path]:
+        if splits.split_called(name) not in declared:
+            raise DataError(f"{source.path} has no split {name!r}, only {list(declared)}")
+        return declared.pop(splits.split_called(name))
+
+    training = files_of(source.split)
+    if source.validation_split:
+        validation = files_of(source.validation_split)
+    elif not validation:
+        validation = declared.pop(splits.VALIDATION, [])
+    log.info("%s has splits: training reads %s", source.path, _listed(training))
+    for name, unread in declared.items():
+        log.info("Left out of %s, as its %s split: %s", source.path, name, _listed(unread))
+    return Split(training, validation, [f"only its {source.split} split; set split to {splits.ALL} for every file"])
+
+
+def find_validation_files(source: SourceConfig) -> list[Path]:
+    """Find the files that `validation_path` names. Of a folder that has splits, they are its validation split."""
+    if not source.validation_path:
+        return []
+    files = find_files(source.validation_path)
+    try:
+        return splits.declared_splits(files).get(splits.VALIDATION, files)
+    except DataError:
+        return files  # the names are no clear division, and the user has chosen these files
+
+
+def _require_no_split(source: SourceConfig, *, divided: bool) -> None:
+    plain: dict[str, tuple[str | None, ...]] = {"subset": (None,)}
+    if not divided:
+        plain |= {"split": (splits.TRAIN, splits.ALL), "validation_split": (None,)}
+    for name, values in plain.items():
+        if getattr(source, name) not in values:
+            remedy = f"pass --data.{name} {values[0] or 'null'}" if isinstance(source, DataConfig) else f"drop {name}"
+            raise ConfigError(f"{source.path} names plain files, with no subset or split of that name: {remedy}")
 
 
 def file_parts(files: Sequence[Path], source: SourceConfig) -> list[Part]:
@@ -133,7 +200,7 @@ def file_parts(files: Sequence[Path], source: SourceConfig) -> list[Part]:
         elif kind in _JSON_FORMATS:
             parts.append(JsonLinesFile(path, source.text_column))
         elif kind == ".txt":
-            parts.append(TextFile(path, source.sample_by))
+            parts.append(WholeTextFile(path) if source.sample_by == "file" else TextFile(path, source.sample_by))
         elif kind == ".csv":
             parts.append(CsvFile(path, source.text_column))
         elif kind == ".arrow":
@@ -152,10 +219,10 @@ def dataset_parts(source: SourceConfig, split: str) -> list[Part]:
     import datasets
 
     saved = datasets.load_from_disk(path)
-    splits = saved if isinstance(saved, datasets.DatasetDict) else {"train": saved}
-    if split not in splits:
-        raise DataError(f"{path} has no split {split!r}, only {list(splits)}")
-    return _shards(path, splits[split].to_iterable_dataset(), source)
+    by_name = saved if isinstance(saved, datasets.DatasetDict) else {"train": saved}
+    if split not in by_name:
+        raise DataError(f"{path} has no split {split!r}, only {list(by_name)}")
+    return _shards(path, by_name[split].to_iterable_dataset(), source)
 
 
 def _stream(label: str, path: str, **options: Any) -> Any:

@@ -1,5 +1,6 @@
 """Opening the sources that the options name."""
 
+import logging
 import sysconfig
 from pathlib import Path
 
@@ -7,12 +8,18 @@ import numpy as np
 
 from sharded_sf.pretrain.config import DataConfig, SourceConfig, TrainConfig
 from sharded_sf.pretrain.data import fingerprint, locate, shards
-from sharded_sf.pretrain.data.corpus import HOLD_OUT_ONE_IN, Corpus
+from sharded_sf.pretrain.data.corpus import Corpus
+from sharded_sf.pretrain.data.holdout import HOLD_OUT_ONE_IN
 from sharded_sf.pretrain.data.source import Order, Source
 from sharded_sf.pretrain.data.stream import Stream
+from sharded_sf.pretrain.data.token_formats import Layout, layouts_of
 from sharded_sf.pretrain.data.tokenizer import BYTES, Tokenizer
 from sharded_sf.pretrain.data.tokens import TokenArray, TokenFiles, Tokens, Windows
 from sharded_sf.pretrain.errors import ConfigError, DataError
+
+log = logging.getLogger(__name__)
+
+_SEARCHED_FOR_ENDS = 1 << 20
 
 
 def load_tokenizer(data: DataConfig) -> Tokenizer:
@@ -36,7 +43,7 @@ def open_sources(config: TrainConfig, tokenizer: Tokenizer) -> list[Source]:
         if _holds_text(source)
     }
     # Sources overlap, so one source's validation text is kept out of all of them.
-    held_out = set().union(*(corpus.held_out for corpus in corpora.values()))
+    held_out = dict(sorted(item for corpus in corpora.values() for item in corpus.held_out.items()))
 
     sources: list[Source] = []
     for name, source in zip(names, config.data.mix, strict=True):
@@ -47,14 +54,16 @@ def open_sources(config: TrainConfig, tokenizer: Tokenizer) -> list[Source]:
                     name=name,
                     order=order,
                     fingerprint=corpus.fingerprint(),
-                    origin=_origin(corpus.path, corpus.files),
+                    origin=_origin(corpus.path, corpus.files, corpus.remarks),
                     validation=corpus.validation,
                     corpus=corpus,
                     tokenizer=tokenizer,
                 )
             )
         else:
-            sources.append(_open_tokens(name, source, tokenizer, order, budget))
+            sources.append(windows := _open_tokens(name, source, tokenizer, order, budget))
+            if config.mask_documents:
+                _require_document_ends(windows, tokenizer)
     return sources
 
 
@@ -68,44 +77,63 @@ def _open_tokens(name: str, source: SourceConfig, tokenizer: Tokenizer, order: O
     tokens: Tokens
     validation: Tokens
     paths: list[Path] = []
+    remarks: list[str] = []
     if source.path is None:
         modules, held_out = _standard_library(tokenizer)
         tokens, validation, content = TokenArray(modules), TokenArray(held_out), fingerprint.of_array(modules)
+        is_held_apart = True
     else:
-        paths, validation_paths, dtype = _token_paths(source, tokenizer)
-        tokens = TokenFiles(paths, dtype, tokenizer.size)
-        validation = TokenFiles(validation_paths, dtype, tokenizer.size)
-        content = f"{fingerprint.of_files(paths)} {dtype}"
+        (paths, validation_paths, remarks), dtype = _token_paths(source, tokenizer)
+        if shards.is_shard_folder(source.path):
+            layouts = [Layout(path, dtype, path.stat().st_size // dtype.itemsize) for path in paths + validation_paths]
+        else:
+            layouts = layouts_of(paths + validation_paths, dtype, source.token_dtype)
+            remarks.append(f"read as {', '.join(sorted({layout.dtype.name for layout in layouts}))}")
+        tokens = TokenFiles(layouts[: len(paths)], tokenizer.size)
+        validation = TokenFiles(layouts[len(paths) :], tokenizer.size)
+        content, is_held_apart = f"{fingerprint.of_files(paths)} {dtype}", bool(validation_paths)
     training_tokens = len(tokens)
-    if not len(validation) and not source.validation_path:
+    if not is_held_apart:
         training_tokens -= min(budget, len(tokens) // HOLD_OUT_ONE_IN)
         validation = TokenArray(tokens.rows([training_tokens], len(tokens) - training_tokens)[0])
     if len(validation) < 2:
         raise DataError(f"{source.validation_path or source.path} holds too few tokens to validate on")
+    message = "%s: of %d tokens, %d are held out for validation, and %d that fill no sequence are dropped"
+    log.info(message, name, len(tokens), len(tokens) - training_tokens, training_tokens % order.length)
     return Windows(
         name=name,
         order=order,
         fingerprint=fingerprint.of_value([content, training_tokens]),
-        origin=_origin(source.path or name, paths),
+        origin=_origin(source.path or name, paths, remarks),
         validation=_spread_sample(validation, budget, order.length),
         tokens=tokens,
         training_tokens=training_tokens,
     )
 
 
-def _origin(path: str, files: list[Path]) -> str:
+def _require_document_ends(source: Windows, tokenizer: Tokenizer) -> None:
+    length = min(len(source.tokens), _SEARCHED_FOR_ENDS)
+    if tokenizer.end_of_text not in source.tokens.rows([0, len(source.tokens) - length], length):
+        raise DataError(
+            f"mask_documents would mask nothing: the first and last {length:,} tokens of {source.name} hold no "
+            f"end-of-text token, which is {tokenizer.end_of_text} for the tokenizer {tokenizer.name}"
+        )
+
+
+def _origin(path: str, files: list[Path], remarks: list[str]) -> str:
     size = sum(file.stat().st_size for file in files)
-    return f"{path} (files: {len(files):,}, bytes: {size:,})" if files else path
+    facts = [f"files: {len(files):,}, bytes: {size:,}", *remarks] if files else remarks
+    return f"{path} ({', '.join(facts)})" if facts else path
 
 
-def _token_paths(source: SourceConfig, tokenizer: Tokenizer) -> tuple[list[Path], list[Path], np.dtype]:
-    """The training files, the validation files, and the type of their tokens."""
+def _token_paths(source: SourceConfig, tokenizer: Tokenizer) -> tuple[locate.Split, np.dtype]:
+    """The training and validation files, and the type that their tokens are expected to have."""
     assert source.path is not None
     if not shards.is_shard_folder(source.path):
-        training, validation = locate.find_split(source)
-        if validation and locate.format_of(validation[0]) not in locate.TOKEN_FORMATS:
-            raise DataError(f"{validation[0]} holds text, but {source.path} holds tokens")
-        return training, validation, np.dtype(source.token_dtype or tokenizer.dtype)
+        split = locate.find_split(source)
+        if split.validation and locate.format_of(split.validation[0]) not in locate.TOKEN_FORMATS:
+            raise DataError(f"{split.validation[0]} holds text, but {source.path} holds tokens")
+        return split, np.dtype(source.token_dtype or tokenizer.dtype)
     folder = Path(source.path).expanduser()
     index = shards.ShardIndex.read(folder)
     if index.tokenizer != tokenizer.fingerprint:
@@ -113,7 +141,7 @@ def _token_paths(source: SourceConfig, tokenizer: Tokenizer) -> tuple[list[Path]
     if source.validation_path:
         raise ConfigError(f"{folder} has its own validation tokens: give validation_path to `tokenize`")
     training = [folder / name for name in index.tokens if name != shards.VALIDATION]
-    return training, [folder / shards.VALIDATION], np.dtype(index.dtype)
+    return locate.Split(training, [folder / shards.VALIDATION], []), np.dtype(index.dtype)
 
 
 def _standard_library(tokenizer: Tokenizer) -> tuple[np.ndarray, np.ndarray]:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sharded_sf.pretrain.data.corpus import Corpus
-from sharded_sf.pretrain.data.documents import BEGINNING, Bookmark
+from sharded_sf.pretrain.data.documents import BEGINNING, Bookmark, Passage
 from sharded_sf.pretrain.data.source import Source
 from sharded_sf.pretrain.data.tokenizer import Tokenizer
 
@@ -58,9 +58,22 @@ class Stream(Source):
 
     def _blocks_from(self, block: Block) -> Iterator[tuple[Block, np.ndarray]]:
         while True:
-            for texts, end in self.corpus.blocks(block.start):
-                shuffled = np.random.default_rng([self.order.seed, block.number]).permutation(len(texts))
-                yield block, self.tokenizer.pack([texts[index] for index in shuffled])
+            for passages, end in self.corpus.blocks(block.start):
+                generator = np.random.default_rng([self.order.seed, block.number])
+                yield block, self.tokenizer.pack_passages(_shuffle_documents(passages, generator))
                 block = Block(block.epoch, block.number + 1, end)
             block = Block(block.epoch + 1, block.number)
             self._start_again(block.epoch)
+
+
+def _shuffle_documents(passages: list[Passage], generator: np.random.Generator) -> list[Passage]:
+    """Shuffle the whole documents. One that runs on from the block before, or into the next, keeps its place."""
+    documents: list[list[Passage]] = []
+    for passage in passages:
+        if passage.starts or not documents:
+            documents.append([])
+        documents[-1].append(passage)
+    first, last = int(not passages[0].starts), len(documents) - (not passages[-1].ends)
+    whole = documents[first:last]
+    documents[first:last] = [whole[index] for index in generator.permutation(len(whole))]
+    return [passage for document in documents for passage in document]

@@ -10,6 +10,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from sharded_sf.pretrain.data import fingerprint
+from sharded_sf.pretrain.data.documents import Passage
 from sharded_sf.pretrain.errors import ConfigError
 
 BYTES = "bytes"
@@ -31,8 +32,13 @@ class Tokenizer:
 
     def pack(self, documents: Sequence[str]) -> np.ndarray:
         """The documents' tokens in one array, with an end-of-text token after each."""
+        return self.pack_passages([Passage(document) for document in documents])
+
+    def pack_passages(self, passages: Sequence[Passage]) -> np.ndarray:
+        """The passages' tokens in one array, with an end-of-text token after each that ends a document."""
         end = np.array([self.end_of_text], self.dtype)
-        return np.concatenate([piece for tokens in self._encode(documents) for piece in (tokens, end)])
+        encoded = zip(self._encode([passage.text for passage in passages]), passages, strict=True)
+        return np.concatenate([piece for tokens, passage in encoded for piece in (tokens, end[: passage.ends])])
 
     def _encode(self, documents: Sequence[str]) -> list[np.ndarray]:
         if self.name == BYTES:

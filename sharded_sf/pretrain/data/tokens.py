@@ -4,21 +4,17 @@ import bisect
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
-from pathlib import Path
 from typing import Protocol
 
 import numpy as np
 
 from sharded_sf.pretrain.data.shuffle import shuffled
 from sharded_sf.pretrain.data.source import Source
+from sharded_sf.pretrain.data.token_formats import Layout
 from sharded_sf.pretrain.errors import DataError, TokenError
 
 _MOST_OPEN_FILES = 512  # each map holds a file descriptor, of which a process often gets 1,024
 _ORDER_AHEAD = 1 << 14
-
-# llm.c starts a file with 256 int32: a magic number that tells the tokens' type, a version, and their count.
-_HEADER_BYTES = 1024
-_TYPE_BY_MAGIC = {20240520: np.uint16, 20240801: np.uint32}
 
 
 class Tokens(Protocol):
@@ -42,17 +38,19 @@ class TokenArray:
 class TokenFiles:
     """Memory-mapped files, read as if they were one."""
 
-    def __init__(self, paths: Sequence[Path], dtype: np.dtype, vocabulary_size: int) -> None:
-        self._paths = [path for path in paths if path.stat().st_size]
-        self._dtype, self._vocabulary_size = dtype, vocabulary_size
+    def __init__(self, layouts: Sequence[Layout], vocabulary_size: int) -> None:
+        self._layouts = [layout for layout in layouts if layout.tokens]
+        self._vocabulary_size = vocabulary_size
         self._maps: dict[int, np.ndarray] = {}
-        self._starts = [0, *accumulate(len(self._map(path)) for path in self._paths)]
+        self._starts = [0, *accumulate(layout.tokens for layout in self._layouts)]
+        # Unsigned and wide enough, so that a negative or huge id fails the check in `rows`.
+        self._row_type = np.uint64 if any(layout.dtype.itemsize == 8 for layout in layouts) else np.uint32
 
     def __len__(self) -> int:
         return self._starts[-1]
 
     def rows(self, starts: Sequence[int], length: int) -> np.ndarray:
-        rows = np.empty((len(starts), length), np.uint32)  # unsigned, so a negative id fails the check below
+        rows = np.empty((len(starts), length), self._row_type)
         for row, start in enumerate(starts):
             filled = 0
             while filled < length:
@@ -62,11 +60,12 @@ class TokenFiles:
         if rows.max(initial=0) >= self._vocabulary_size:
             row, column = divmod(int(rows.argmax()), length)
             position = starts[row] + column
+            layout = self._layouts[self._file_at(position)]
             raise TokenError(
-                f"{self._paths[self._file_at(position)]} holds the token {self._rest_of_file(position)[0]}, but "
+                f"{layout.path} holds the token {self._rest_of_file(position)[0]} when read as {layout.dtype}, but "
                 f"the tokenizer has only {self._vocabulary_size}: check data.tokenizer and token_dtype"
             )
-        return rows
+        return rows.astype(np.uint32, copy=False)
 
     def _file_at(self, position: int) -> int:
         return bisect.bisect_right(self._starts, position) - 1
@@ -76,38 +75,11 @@ class TokenFiles:
         if index not in self._maps:
             if len(self._maps) == _MOST_OPEN_FILES:
                 self._maps.popitem()
-            self._maps[index] = self._map(self._paths[index])
+            self._maps[index] = self._layouts[index].map()
         return self._maps[index][position - self._starts[index] :]
 
     def __getstate__(self) -> dict[str, object]:
         return {**vars(self), "_maps": {}}
-
-    def _map(self, path: Path) -> np.ndarray:
-        try:
-            tokens = np.load(path, "r") if path.suffix.lower() == ".npy" else _map_flat(path, self._dtype)
-        except (OSError, ValueError) as error:
-            raise DataError(f"cannot read {path} as {self._dtype} tokens: {error}") from None
-        if tokens.dtype.kind not in "iu" or not tokens.flags.c_contiguous:
-            raise DataError(f"{path} must hold integers in row-major order, but has {tokens.dtype}")
-        return np.asarray(tokens).reshape(-1)
-
-
-def _map_flat(path: Path, dtype: np.dtype) -> np.ndarray:
-    header = np.fromfile(path, "<i4", 3).tolist()
-    if len(header) == 3 and header[0] in _TYPE_BY_MAGIC:
-        magic, _, count = header
-        tokens = np.memmap(path, _TYPE_BY_MAGIC[magic], "r", _HEADER_BYTES)
-        if len(tokens) != count:
-            raise DataError(f"{path} holds {len(tokens)} tokens, but its header says {count}")
-        return tokens
-    tokens = np.memmap(path, dtype, "r")
-    if dtype == np.uint16 and _looks_twice_as_wide(tokens[:4096]):
-        raise DataError(f"{path} seems to hold uint32 tokens: set token_dtype to uint32")
-    return tokens
-
-
-def _looks_twice_as_wide(tokens: np.ndarray) -> bool:
-    return len(tokens) >= 64 and bool(tokens[0::2].any()) and not tokens[1::2].any()
 
 
 @dataclass(kw_only=True)
