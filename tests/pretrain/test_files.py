@@ -39,7 +39,8 @@ def test_csv_gives_each_text_as_it_is_and_resumes_after_any_row(tmp_path):
         ('text,id\n"a\nb",1\nc\n', "line 4: the row has 1 fields"),
         ('text\na\n"open\nb\n', "line 3: the row's quotes"),
         ("text,text\na,b\n", "line 1: several columns"),
-        ("body\na\n", "line 2: there is no column 'text'"),
+        ("body\na\n", "line 1: there is no column 'text'"),
+        ("id;text\n1;a, b\n", "line 1: .*save it with commas"),
     ],
 )
 def test_a_csv_row_that_does_not_fit_is_refused(tmp_path, content, message):

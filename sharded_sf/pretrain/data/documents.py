@@ -158,13 +158,16 @@ class CsvFile(FileOfLines):
     def _rows(self, start: Place) -> Rows:
         csv.field_size_limit(2**31 - 1)  # the default is less than a long document
         for header, _, after_header in islice(self._records(Place()), 1):
+            if self.column not in header:
+                remedy = "or, if those are not the columns, save it with commas and with the header first"
+                raise self._error(after_header, f"{_no_column(self.column, header)} {remedy}")
             if header.count(self.column) > 1:
                 raise self._error(after_header, f"several columns are called {self.column!r}")
             for cells, first, place in self._records(max(start, after_header)):
                 if len(cells) != len(header):
                     cause = f"the row has {len(cells)} fields, and the header {len(header)}"
                     raise self._error(first, f"{cause}; a text with a comma or a line break needs quotes")
-                yield self._cell(dict(zip(header, cells, strict=True)), self.column, first), place
+                yield cells[header.index(self.column)], place
 
     def _records(self, start: Place) -> Iterator[tuple[list[str], Place, Place]]:
         """Each row that is not blank, with the places after its first line and its last."""
