@@ -47,9 +47,14 @@ def differences(saved: Settings, live: Settings) -> dict[str, str]:
     return {name: f"{name}: {saved.get(name, 'unset')} -> {live.get(name, 'unset')}" for name in names}
 
 
+def default_options() -> Settings:
+    """What stands for an option in a record that was written before the option existed."""
+    return options_of(TrainConfig())
+
+
 def changes_course(saved_options: Settings, config: TrainConfig) -> bool:
-    defaults = options_of(TrainConfig())  # for the options that came after the save
-    return any(name.startswith(_COURSE) for name in differences(defaults | saved_options, options_of(config)))
+    changed = differences(default_options() | saved_options, options_of(config))
+    return any(name.startswith(_COURSE) for name in changed)
 
 
 def check_identity(

@@ -89,11 +89,16 @@ def require_conditions(folder: Path, conditions: dict[str, Any]) -> None:
         write_json(path, conditions)
     elif not path.exists():
         raise ConfigError(f"{folder} has runs, but no {CONDITIONS} to say how they were made: use another output_dir")
-    elif changed := changes.differences(_placeless(json.loads(path.read_bytes())), _placeless(conditions)):
+    elif changed := changes.differences(_placeless(_recorded(path, conditions)), _placeless(conditions)):
         raise ConfigError(
             f"the runs in {folder} were made under other conditions ({'; '.join(changed.values())}): "
             "change that back, or use another output_dir"
         )
+
+
+def _recorded(path: Path, conditions: dict[str, Any]) -> dict[str, Any]:
+    defaults = dotted({"train": changes.default_options()})
+    return {name: value for name, value in defaults.items() if name in conditions} | json.loads(path.read_bytes())
 
 
 def _placeless(conditions: dict[str, Any]) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Whole studies on the real trainer."""
 
 import importlib
+import json
 import shutil
 import sys
 from contextlib import nullcontext
@@ -132,6 +133,11 @@ def test_other_conditions_are_refused(tmp_path, unreported):
     study = tiny_study(tmp_path, data)
     compare(study)
     before = written_at(study)
+    record = Path(study.output_dir, "conditions.json")
+    conditions = json.loads(record.read_text())
+    del conditions["train.mask_documents"]  # as before that option existed
+    record.write_text(json.dumps(conditions))
+    compare(study)
     with pytest.raises(ConfigError, match=r"train\.steps: 6 -> 12"):
         compare(tiny_study(tmp_path, data, {"steps": 12}))
     with pytest.raises(ConfigError, match="statistics_every: 2 -> 3"):
