@@ -13,7 +13,7 @@ from sharded_sf.pretrain.run import Run
 Settings = dict[str, Any]
 
 # Options that decide the course of training, and not only how long it lasts or what it reports.
-_COURSE = ("optimizer.", "resume_from", "skip_batches", "max_grad_norm", "batch_tokens", "new_phase")
+_COURSE = ("optimizer.", "resume_from", "skip_batches", "max_grad_norm", "batch_", "mask_documents", "new_phase")
 _ORIGINS = "origins"  # never compared: they only explain a difference in content
 
 
@@ -47,8 +47,14 @@ def differences(saved: Settings, live: Settings) -> dict[str, str]:
     return {name: f"{name}: {saved.get(name, 'unset')} -> {live.get(name, 'unset')}" for name in names}
 
 
+def default_options() -> Settings:
+    """What stands for an option in a record that was written before the option existed."""
+    return options_of(TrainConfig())
+
+
 def changes_course(saved_options: Settings, config: TrainConfig) -> bool:
-    return any(name.startswith(_COURSE) for name in differences(saved_options, options_of(config)))
+    changed = differences(default_options() | saved_options, options_of(config))
+    return any(name.startswith(_COURSE) for name in changed)
 
 
 def check_identity(

@@ -19,6 +19,7 @@ import torch
 from accelerate.utils import parse_flag_from_env
 
 from sharded_sf.format.disk import write_synced
+from sharded_sf.optim.base import KernelOptimizer
 from sharded_sf.pretrain import changes, cluster
 from sharded_sf.pretrain.config import TrainConfig
 from sharded_sf.pretrain.data import fingerprint
@@ -39,6 +40,8 @@ _NOT_CONDITIONS = {
     *("save_every", "keep_last", "keep_every", "trackers", "peak_tflops", "sample_tokens"),
     *("time_limit_minutes", "timeout_seconds", "dry_run_ranks"),
 }
+# A built-in optimizer's step is spread over these folders of the package.
+_OPTIMIZER_CODE = ("rules", "kernels", "optim")
 # These are recorded, but what they point to is compared.
 _PLACES = {"train.data.path", "train.data.validation_path", "train.data.tokenizer", "train.model.name"}
 
@@ -86,11 +89,16 @@ def require_conditions(folder: Path, conditions: dict[str, Any]) -> None:
         write_json(path, conditions)
     elif not path.exists():
         raise ConfigError(f"{folder} has runs, but no {CONDITIONS} to say how they were made: use another output_dir")
-    elif changed := changes.differences(_placeless(json.loads(path.read_bytes())), _placeless(conditions)):
+    elif changed := changes.differences(_placeless(_recorded(path, conditions)), _placeless(conditions)):
         raise ConfigError(
             f"the runs in {folder} were made under other conditions ({'; '.join(changed.values())}): "
             "change that back, or use another output_dir"
         )
+
+
+def _recorded(path: Path, conditions: dict[str, Any]) -> dict[str, Any]:
+    defaults = dotted({"train": changes.default_options()})
+    return {name: value for name, value in defaults.items() if name in conditions} | json.loads(path.read_bytes())
 
 
 def _placeless(conditions: dict[str, Any]) -> dict[str, Any]:
@@ -114,11 +122,15 @@ def run_name(config: TrainConfig) -> str:
 
 
 def _source_of(name: str) -> str | None:
-    """An optimizer that is named by its import path may be edited between two runs of a study."""
-    if name in SHORT_NAMES:
-        return None
-    files = (inspect.getsourcefile(kind) for kind in pkgutil.resolve_name(name).__mro__ if kind is not object)
-    return fingerprint.of_files([Path(file) for file in files if file])
+    """Fingerprint an optimizer's code, which may be edited between two runs of a study."""
+    kinds = [kind for kind in pkgutil.resolve_name(SHORT_NAMES.get(name, name)).__mro__ if kind is not object]
+    if name in SHORT_NAMES and KernelOptimizer not in kinds:
+        return None  # torch's version is among the conditions
+    files = [Path(file) for file in map(inspect.getsourcefile, kinds) if file]
+    if KernelOptimizer in kinds:
+        package = Path(inspect.getfile(KernelOptimizer)).parents[1]
+        files += sorted(file for folder in _OPTIMIZER_CODE for file in (package / folder).rglob("*.py"))
+    return fingerprint.of_files(files)
 
 
 def write_json(path: Path, value: object) -> None:
