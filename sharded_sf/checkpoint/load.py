@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from sharded_sf.checkpoint.adapters import narrow_to_saved
+from sharded_sf.checkpoint.conversion import Conversion, changes_method
 from sharded_sf.checkpoint.live import Held, LiveRun
 from sharded_sf.checkpoint.matching import Sources, check_state, match_groups, match_tensors
 from sharded_sf.checkpoint.ordinary import open_ordinary_model
@@ -34,12 +35,16 @@ _PART = JOB_BYTES // 8  # elements of each slot that a thread holds at a time
 _KERNEL_CHOICES = ("foreach", "fused", "capturable", "differentiable")
 
 
-def load_checkpoint(path: StrPath, model: Any, optimizer: Any) -> Any:
+def load_checkpoint(path: StrPath, model: Any, optimizer: Any, *, change_method: bool = False) -> Any:
     """Continue the run saved at `path`, by any engine on any number of ranks, and return its `extra`.
 
     Call it on every rank, with one optimizer or a list of them. The hyperparameters become the checkpoint's; the
     storage and the mode stay the optimizer's. If the checkpoint is damaged or does not fit, all ranks raise and
     nothing has changed.
+
+    Args:
+        change_method: allow a checkpoint of another method, such as AdamW's. The optimizer then starts from the saved
+            model, keeps the step and Adam's v, and has its own hyperparameters.
     """
     finish_saves()
     ranks, live = Ranks(), LiveRun(model, optimizer)
@@ -48,8 +53,12 @@ def load_checkpoint(path: StrPath, model: Any, optimizer: Any) -> Any:
         narrow_to_saved(live, path, manifest)
         with about(path):
             sources = match_tensors(live, manifest.tensors)
-            check_state(live, manifest, sources)
-            settings = match_groups(live, manifest, sources)
+            conversion = (
+                change_method and changes_method(live, manifest, sources) and Conversion(live, manifest, sources)
+            )
+            as_loaded = conversion.manifest if conversion else manifest
+            check_state(live, as_loaded, sources)
+            settings = match_groups(live, as_loaded, sources)
         read = _verified(Path(path), manifest, live, sources, ranks, lambda info: list(info.slots))
         _check_copies(live, manifest.tensors, sources, read)
         modules, extra_states = live.modules_with_extra_state(), _read_state(path, manifest, MODULE_STATE) or {}
@@ -58,9 +67,9 @@ def load_checkpoint(path: StrPath, model: Any, optimizer: Any) -> Any:
     for number, saved in settings.items():
         _set_hyperparameters(live.groups[number], saved)
     first_pieces = {shard: shard.spans[0].piece for shard in live.shards if shard.spans}
-    incoming = {shard: manifest.tensors[sources[piece.name][0]] for shard, piece in first_pieces.items()}
+    incoming = {shard: as_loaded.tensors[sources[piece.name][0]] for shard, piece in first_pieces.items()}
     with live.others_at_x(), live.loading(incoming), ranks.together():
-        _copy(live, manifest.tensors, sources, read, state_from=manifest)
+        _copy(live, as_loaded.tensors, sources, conversion.reader(read) if conversion else read, state_from=as_loaded)
         live.engine.load_counters(manifest.engine)
         for key, state in extra_states.items():
             modules[key].set_extra_state(state)
@@ -70,8 +79,8 @@ def load_checkpoint(path: StrPath, model: Any, optimizer: Any) -> Any:
 def load_weights(source: StrPath | Mapping[str, torch.Tensor], model: Any, optimizer: Any) -> None:
     """Start afresh from a model: z = x = its weights, with no other state. Call it on every rank.
 
-    `source` is a checkpoint, whose x is taken; a safetensors file, or a folder as `save_pretrained` writes
-    it; or a state dict. The optimizer keeps its own hyperparameters.
+    `source` is a checkpoint, whose x is taken; a safetensors file, a folder that `from_pretrained` takes, or
+    a peft adapter's; or a state dict. The optimizer keeps its own hyperparameters.
     """
     finish_saves()
     ranks, live = Ranks(), LiveRun(model, optimizer)

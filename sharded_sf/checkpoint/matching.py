@@ -74,7 +74,7 @@ def _check_method(saved: Owner, live: Owner) -> None:
     if saved.method != live.method or (saved.storage == "plain") != (live.storage == "plain"):
         raise CheckpointError(
             f"the checkpoint holds the state of {saved.method}, but the optimizer is "
-            f"{live.method}; load_weights() starts from the weights alone"
+            f"{live.method}; change_method=True converts it, and load_weights() starts from the weights alone"
         )
 
 

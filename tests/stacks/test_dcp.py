@@ -45,10 +45,10 @@ def train(model, optimizer, steps):
     return {name: tensor.clone() for name, tensor in get_model_state_dict(model, options=WHOLE).items()}
 
 
-def resumes(folder, name, storage, dtype, freeze=False):
+def resumes(folder, name, storage, dtype, freeze=False, kind=sharded_sf.RefinedSFAdamW):
     def start(seed):
         model = sharded_model(seed, dtype)
-        return model, sharded_sf.RefinedSFAdamW(model.parameters(), 0.01, storage=storage, **OPTIONS)
+        return model, kind(model.parameters(), 0.01, storage=storage, **OPTIONS)
 
     options, unbroken, resumed = StateDictOptions(**DCP_OPTIONS[name]), start(0), start(1)
     train(*unbroken, (1, 2, 3))
