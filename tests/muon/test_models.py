@@ -93,7 +93,7 @@ def test_one_process_and_two_ranks_follow_the_equations(ranks, name, engine):
 
 @pytest.mark.parametrize(("name", "engine"), [("llama", "fsdp2"), ("gpt2", "zero2")])
 def test_bf16_stays_near_them(ranks, name, engine):
-    """Not the experts: their gradients lack full rank, and any bf16 Newton–Schulz fills the rest with rounding noise."""
+    """Not the experts: their gradients lack full rank, and any bf16 Newton–Schulz fills the rest with noise."""
     assert worst_error(ranks(2).run(trains, name, engine)[0][0], name) < 0.15
 
 
