@@ -8,16 +8,19 @@ def main() -> None:
     with exit_status():
         config = parse_config()
         # Imported only now: --help is quick, and a signal during the slow imports is already handled.
+        from sharded_sf.pretrain import cluster
+
         if config.dry_run:
             from sharded_sf.pretrain.dry_run import dry_run
 
-            print(dry_run(config))
+            report = dry_run(config)
+            if cluster.rank() == 0:
+                print(report)
         else:
-            from sharded_sf.pretrain import cluster
             from sharded_sf.pretrain.loop import train
 
             train(config)
-            cluster.leave()
+        cluster.leave()
 
 
 if __name__ == "__main__":

@@ -2,19 +2,33 @@
 
 import json
 from dataclasses import asdict
-from typing import Any
+from typing import Any, Protocol
 
 from sharded_sf.pretrain.config import TrainConfig
+from sharded_sf.pretrain.data.batches import Mixture
+from sharded_sf.pretrain.data.tokenizer import Tokenizer
 from sharded_sf.pretrain.errors import ConfigError
 from sharded_sf.pretrain.model import identify_model
 from sharded_sf.pretrain.report import dotted
-from sharded_sf.pretrain.run import Run
 
 Settings = dict[str, Any]
 
 # Options that decide the course of training, and not only how long it lasts or what it reports.
 _COURSE = ("optimizer.", "resume_from", "skip_batches", "max_grad_norm", "batch_tokens", "new_phase")
 _ORIGINS = "origins"  # never compared: they only explain a difference in content
+
+
+class Subject(Protocol):
+    """What identifies a run. A `Run` has these, and a dry run has them without building the model."""
+
+    config: TrainConfig
+    tokenizer: Tokenizer
+    description: Any
+    optimizer: Any
+
+    @property
+    def data(self) -> Mixture | None:
+        """The data, unless it is on the hub and has not been opened."""
 
 
 def _as_saved(value: Any) -> Any:
@@ -25,10 +39,11 @@ def options_of(config: TrainConfig) -> Settings:
     return _as_saved(dotted(asdict(config)))
 
 
-def identity_of(run: Run) -> dict[str, Settings]:
+def identity_of(run: Subject) -> dict[str, Settings]:
     """What the run trains and on what, told by content."""
-    data: Settings = {"sources": len(run.data.sources), "context": run.config.context, "seed": run.config.seed}
-    for number, (source, share) in enumerate(zip(run.data.sources, run.data.shares, strict=True), 1):
+    sources, shares = (run.data.sources, run.data.shares.tolist()) if run.data else ([], [])
+    data: Settings = {"sources": len(run.config.data.mix), "context": run.config.context, "seed": run.config.seed}
+    for number, (source, share) in enumerate(zip(sources, shares, strict=True), 1):
         data[f"content of source {number}"] = source.fingerprint
         data[f"share of source {number}"] = round(share, 12)
     optimizer = type(run.optimizer)
@@ -37,7 +52,7 @@ def identity_of(run: Run) -> dict[str, Settings]:
         "model": identify_model(run.config.model, run.description),
         "optimizer": {"class": f"{optimizer.__module__.partition('.')[0]}.{optimizer.__name__}"},
         "data": data,
-        _ORIGINS: {f"source {number}": each.origin for number, each in enumerate(run.data.sources, 1)},
+        _ORIGINS: {f"source {number}": each.origin for number, each in enumerate(sources, 1)},
     }
     return _as_saved(identity)
 

@@ -2,16 +2,21 @@
 
 import logging
 import tempfile
+import time
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 import sharded_sf
 from sharded_sf.checkpoint.ranks import Ranks
+from sharded_sf.checkpoint.save import PendingSave
 from sharded_sf.pretrain import changes, cluster
 from sharded_sf.pretrain.config import TrainConfig
 from sharded_sf.pretrain.data.batches import Batch
 from sharded_sf.pretrain.errors import ConfigError, TrainingError
+from sharded_sf.pretrain.ledger import Ledger
+from sharded_sf.pretrain.metrics import rewind_metrics
 from sharded_sf.pretrain.optimizers import hyperparameters, missing_state
 from sharded_sf.pretrain.output import OutputFolder
 from sharded_sf.pretrain.run import Run
@@ -37,32 +42,52 @@ class Progress:
 class Checkpoints:
     """Every rank must call each method."""
 
-    def __init__(self, run: Run, folder: OutputFolder) -> None:
-        self._run, self._folder, self._config = run, folder, run.config
+    def __init__(self, run: Run, folder: OutputFolder, ledger: Ledger) -> None:
+        self._run, self._folder, self._ledger, self._config = run, folder, ledger, run.config
         self._identity = cluster.on_main(lambda: changes.identity_of(run))
-        self._tokenizer_files = _files_of(run.tokenizer.pretrained) if cluster.rank() == 0 else None
-        self._pending: Any = None
-        self._may_prune = False
-        self._saved_step = 0
+        self.tokenizer_files = files_of(run.tokenizer.pretrained) if cluster.rank() == 0 else {}
+        self.newest: Path | None = None  # the checkpoint that the run last saved or resumed from
+        self._saved_step, self._saved_at = 0, time.monotonic()
+        self._pending: PendingSave | None = None
+        self._awaits_proof = False
         # Making the writers' group needs the launcher, and its death is one of the reasons to save.
         Ranks().for_background()
 
-    def save(self, progress: Progress) -> None:
+    def save(self, progress: Progress) -> PendingSave:
         """Copy the state to host memory, and write it in the background."""
         if progress.step == self._saved_step:
-            return
+            return self._pending or PendingSave()
         self.wait()
-        extra = {**asdict(progress), "identity": self._identity, "options": changes.options_of(self._config)}
-        self._pending = sharded_sf.save_checkpoint(
-            self._folder.checkpoint(progress.step),
+        extra = {
+            **asdict(progress),
+            "identity": self._identity,
+            "options": changes.options_of(self._config),
+            "written_by": cluster.on_main(lambda: self._ledger.begin_checkpoint(progress.step)),
+        }
+        self.newest = self._folder.checkpoint(progress.step)
+        self._pending = pending = sharded_sf.save_checkpoint(
+            self.newest,
             self._run.parallel.model,
             self._run.parallel.optimizer,
             extra=extra,
-            files=self._tokenizer_files,
+            files=self.tokenizer_files,
             blocking=False,
         )
-        # While steps are skipped the weights are suspect, and must not push out the last good ones.
-        self._saved_step, self._may_prune = progress.step, not progress.skipped_in_a_row
+        self._saved_step, self._saved_at, self._awaits_proof = progress.step, time.monotonic(), True
+        return pending
+
+    def is_overdue(self) -> bool:
+        """Whether `save_every_minutes` have passed on this rank, and a save would not wait for the one before."""
+        minutes = self._config.save_every_minutes
+        return minutes is not None and self._pending is None and time.monotonic() - self._saved_at > 60 * minutes
+
+    def vouch(self, loss: float) -> None:
+        """Report a finite loss. The first after a save is that of the saved weights, and shows them to be good."""
+        if self._awaits_proof:
+            self._awaits_proof = False
+            cluster.on_main(lambda: self._ledger.vouch_for(self._saved_step, loss))
+            if self._pending is None:
+                cluster.on_main(self._ledger.prune)
 
     def write_has_ended(self) -> bool:
         """Whether `wait` has something to report. Ranks may disagree for a moment."""
@@ -74,41 +99,24 @@ class Checkpoints:
         if pending is not None:
             with cluster.watchdog(self._config.timeout_seconds):
                 pending.wait()
-            if self._may_prune:
-                cluster.on_main(self._folder.prune)
+            cluster.on_main(self._ledger.prune)
 
-    def export(self) -> None:
-        """Write x of the last save as a Hugging Face folder."""
-        source = self._folder.checkpoint(self._saved_step)
-        cluster.on_main(lambda: sharded_sf.export_model(source, self._folder.model, overwrite=True))
+    def resume(self, candidates: list[Path]) -> Progress:
+        """Load the first of these checkpoints that is not damaged. Nothing on disk changes."""
+        self.newest, progress = first_usable(candidates, self._load)
+        if self.newest and self.newest.resolve() == self._folder.checkpoint(progress.step).resolve():
+            self._saved_step, self._awaits_proof = progress.step, True
+        return progress
 
-    def resume(self) -> Progress:
-        """Load the checkpoint to go on from, if there is one."""
-        candidates = cluster.on_main(lambda: _candidates(self._folder))
-        for path in candidates:
-            try:
-                progress = self._load(path)
-            except sharded_sf.CheckpointError as error:
-                if path == candidates[-1]:
-                    raise TrainingError(f"cannot resume: {error}") from None
-                log.warning("Passing over a damaged checkpoint: %s", error)
-                continue
-            cluster.on_main(lambda: self._folder.set_aside_after(progress.step))  # noqa: B023
-            if path.resolve() == self._folder.checkpoint(progress.step).resolve():
-                self._saved_step = progress.step
-            return progress
-        if cluster.on_main(self._folder.model.exists):
-            raise ConfigError(f"{self._folder.model} has no checkpoint to go on from, and a new run would replace it")
-        return Progress()
+    def rewind_folder(self, step: int) -> None:
+        """Move what follows the step that the run starts from out of its way."""
+        cluster.on_main(lambda: self._ledger.start_from(step, self.newest))
+        cluster.on_main(lambda: rewind_metrics(self._folder, step))
+        self._saved_at = time.monotonic()
 
     def _load(self, path: Path) -> Progress:
         run, config = self._run, self._config
-        extra = cluster.on_main(lambda: _read_extra(path))
-        identity, options = extra.pop("identity"), extra.pop("options")
-        progress = Progress(**extra)
-        data_is_new = changes.check_identity(identity, self._identity, options, config)
-        if progress.step > config.steps:
-            raise ConfigError(f"{path} is past steps {config.steps}: raise steps, or use another output_dir")
+        progress, options, data_is_new = cluster.on_main(lambda: check_resume(path, self._identity, config))
 
         wanted = hyperparameters(run.optimizer)
         sharded_sf.load_checkpoint(path, run.parallel.model, run.parallel.optimizer)
@@ -131,41 +139,44 @@ class Checkpoints:
             log.info("A new phase starts after step %d", progress.step)
             if hasattr(run.optimizer, "restart_average"):
                 run.optimizer.restart_average()
-        for first, last in config.skip_batches:
-            if first <= progress.batch and [first, last] not in options["skip_batches"]:
-                raise ConfigError(
-                    f"{path} has already trained on batch {first}: go back to an earlier one with resume_from"
-                )
         return progress
 
 
-def require_resume_from(config: TrainConfig) -> None:
-    """Refuse a `resume_from` that the run would need, and that is no checkpoint of this trainer."""
-    if config.resume_from and _candidates(OutputFolder(config)) == [Path(config.resume_from)]:
+def first_usable(candidates: list[Path], load: Callable[[Path], Progress]) -> tuple[Path | None, Progress]:
+    """Return the first checkpoint that `load` finds undamaged, with its progress. With no candidates, start anew."""
+    for path in candidates:
         try:
-            _read_extra(Path(config.resume_from))
+            return path, load(path)
         except sharded_sf.CheckpointError as error:
-            raise ConfigError(f"cannot resume: {error}") from None
+            if path == candidates[-1]:
+                raise TrainingError(f"cannot resume: {error}") from None
+            log.warning("Passing over a damaged checkpoint: %s", error)
+    return None, Progress()
 
 
-def _candidates(folder: OutputFolder) -> list[Path]:
-    """The checkpoints to try, the best first."""
-    config = folder.config
-    own = [folder.checkpoint(step) for step in reversed(folder.saved_steps())]
-    if config.resume_from is None:
-        return own
-    # A job that is started again with the same command has gone back already.
-    since_going_back = [path for path in own if _was_saved_by(config, path)]
-    if own and own[0] in since_going_back:
-        return since_going_back
-    return [Path(config.resume_from)]
+def check_resume(
+    path: Path, live_identity: dict[str, changes.Settings], config: TrainConfig
+) -> tuple[Progress, changes.Settings, bool]:
+    """Refuse a checkpoint that these options cannot go on from. Only its manifest is read.
 
-
-def _was_saved_by(config: TrainConfig, path: Path) -> bool:
-    try:
-        return not changes.changes_course(_read_extra(path)["options"], config)
-    except sharded_sf.CheckpointError:
-        return True  # damaged: it will be passed over
+    Returns its progress, the options that it was saved with, and whether the data is new.
+    """
+    extra = _read_extra(path)
+    identity, options = extra.pop("identity"), extra.pop("options")
+    extra.pop("written_by", None)
+    progress = Progress(**extra)
+    data_is_new = changes.check_identity(identity, live_identity, options, config)
+    if config.tokens is not None:
+        if progress.tokens > config.tokens != options.get("tokens"):  # a run's last batch may pass its own budget
+            raise ConfigError(f"{path} is past tokens {config.tokens:,.0f}: raise tokens, or use another output_dir")
+    elif config.steps is not None and progress.step > config.steps:
+        raise ConfigError(f"{path} is past steps {config.steps}: raise steps, or use another output_dir")
+    for first, last in config.skip_batches:
+        if first <= progress.batch and [first, last] not in options["skip_batches"]:
+            raise ConfigError(
+                f"{path} has already trained on batch {first}: go back to an earlier one with resume_from"
+            )
+    return progress, options, data_is_new
 
 
 def _read_extra(path: Path) -> dict[str, Any]:
@@ -175,7 +186,8 @@ def _read_extra(path: Path) -> dict[str, Any]:
     return dict(extra)
 
 
-def _files_of(tokenizer: Any) -> dict[str, bytes]:
+def files_of(tokenizer: Any) -> dict[str, bytes]:
+    """Return the files that `save_pretrained` writes for a tokenizer."""
     with tempfile.TemporaryDirectory() as folder:
         tokenizer.save_pretrained(folder)
         return {path.name: path.read_bytes() for path in Path(folder).iterdir() if path.is_file()}

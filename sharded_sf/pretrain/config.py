@@ -7,6 +7,8 @@ from typing import Any, Literal, get_args
 from sharded_sf.pretrain.errors import ConfigError
 from sharded_sf.pretrain.parsing import expand_home, parse_options
 
+MAX_BATCH_TOKENS = 1 << 28
+
 
 def require_values(options: Any) -> None:
     """A key with nothing after it is null in YAML, which the parser lets through whatever the type."""
@@ -150,8 +152,10 @@ class TrainConfig:
 
     output_dir: str = "runs/demo"
     """Where the logs, the checkpoints and the model go. Every rank must see it."""
-    steps: int = 200
-    """The step to stop at. A larger number extends a finished run."""
+    steps: int | None = 200
+    """The step to stop at. A larger number extends a finished run. With null, it goes on until it is stopped."""
+    tokens: int | float | None = None
+    """Stop at the first step that reaches this many tokens, such as 2e10. It takes the place of steps."""
     seed: int = 0
     """Fixes the initial weights, the order of the data and dropout."""
     context: int = 64
@@ -167,10 +171,16 @@ class TrainConfig:
     """Validate after this many steps, and after the last."""
     save_every: int = 100
     """Save a checkpoint after this many steps, and after the last."""
+    save_every_minutes: float | None = None
+    """Also save a checkpoint when this long has passed since the one before."""
     keep_last: int = 3
     """How many of the newest checkpoints to keep."""
     keep_every: int | None = None
     """Also keep for good the checkpoints whose step is a multiple of this."""
+    export_every: int | None = None
+    """Write x alone to exports/ after this many steps, for evaluation jobs. Exports are never deleted."""
+    export_dtype: Literal["float32", "bfloat16"] | None = None
+    """The type of the weights in exports/. By default they are not rounded."""
     trackers: list[str] = field(default_factory=list)
     """Accelerate's trackers to log to, such as tensorboard and wandb."""
     peak_tflops: float | None = None
@@ -211,6 +221,23 @@ class TrainConfig:
         for first, last in self.skip_batches:
             if not 1 <= first <= last:
                 raise ConfigError(f"skip_batches needs 1 <= first <= last, not [{first}, {last}]")
+        self._check_length()
+
+    def _check_length(self) -> None:
+        _require_at_least(1, self, "export_every")
+        _require_positive(self, "tokens", "save_every_minutes")
+        if self.batch_tokens > MAX_BATCH_TOKENS:
+            raise ConfigError(f"batch_tokens {self.batch_tokens:,} is over the limit of {MAX_BATCH_TOKENS:,}")
+        if self.tokens is not None and self.steps not in (None, TrainConfig.steps):
+            raise ConfigError("give steps or tokens, not both: pass --steps null or --tokens null")
+        if self.is_endless and self.optimizer.schedule == "cosine":
+            raise ConfigError("a cosine schedule needs to know the end: set steps or tokens")
+        if self.export_dtype and not self.export_every:
+            raise ConfigError("export_dtype needs export_every; `sharded-sf export --dtype` casts any checkpoint")
+
+    @property
+    def is_endless(self) -> bool:
+        return self.steps is None and self.tokens is None
 
     @property
     def batch_sequences(self) -> int:

@@ -1,19 +1,27 @@
-"""Checking a config, and sizing its model and state without allocating them."""
+"""Making the checks of a real start, and sizing the model and its state without allocating them."""
 
 from contextlib import closing
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
 
 import torch
 
-from sharded_sf.pretrain.checkpoints import require_resume_from
+from sharded_sf.pretrain import changes, cluster
+from sharded_sf.pretrain.budget import describe_budget, last_step
+from sharded_sf.pretrain.checkpoints import Progress, check_resume, files_of, first_usable
 from sharded_sf.pretrain.config import TrainConfig
 from sharded_sf.pretrain.data.batches import Mixture
 from sharded_sf.pretrain.data.locate import is_hub_name
 from sharded_sf.pretrain.data.sources import load_tokenizer, open_sources
 from sharded_sf.pretrain.data.tokenizer import Tokenizer
-from sharded_sf.pretrain.errors import DataError
+from sharded_sf.pretrain.errors import ConfigError, DataError, writing_to
+from sharded_sf.pretrain.ledger import Ledger
 from sharded_sf.pretrain.model import describe_model, model_on_meta
-from sharded_sf.pretrain.optimizers import build_optimizer
-from sharded_sf.pretrain.parallel import require_trackers
+from sharded_sf.pretrain.output import OutputFolder
+from sharded_sf.pretrain.parallel import accelerator_for
+from sharded_sf.pretrain.preflight import Rehearsal, lack_of_room, room_needed
+from sharded_sf.pretrain.starting_point import candidates
 
 # Bytes for a parameter in bf16 training, beside the optimizer's state: (on every rank, divided among them).
 _WEIGHTS_AND_GRADIENTS = {
@@ -25,21 +33,50 @@ _WEIGHTS_AND_GRADIENTS = {
 }
 
 
+@dataclass
+class _UnbuiltRun:
+    config: TrainConfig
+    tokenizer: Tokenizer
+    description: Any
+    data: Mixture | None
+    optimizer: Any
+
+
 def dry_run(config: TrainConfig) -> str:
-    require_trackers(config)
-    require_resume_from(config)
-    ranks = config.dry_run_ranks
+    """Raise what the start of this run would, or else describe the run. Every rank calls this; nothing is left."""
+    cluster.join(config.timeout_seconds)
+    with accelerator_for(config):
+        pass  # it refuses a launch that cannot work
+    ranks = config.dry_run_ranks if config.dry_run_ranks > 1 else cluster.size()
     micro_batches, micro_batch_size = config.micro_batches(ranks)
-    tokenizer = load_tokenizer(config.data)
+    folder = OutputFolder(config)
+    ledger = cluster.on_main(lambda: Ledger(folder))
+    with writing_to(f"output_dir {folder.path}", ConfigError):
+        starts = cluster.on_main(lambda: candidates(folder, ledger))
+    tokenizer = cluster.on_main(lambda: load_tokenizer(config.data))
     description = describe_model(config, tokenizer)
-    parameters = sum(parameter.numel() for parameter in model_on_meta(description).parameters())
-    state = _state_bytes(config)
+    rehearsal = Rehearsal(config, model_on_meta(description).parameters(), torch.device("cpu"))
+    parameters, state = rehearsal.parameters, rehearsal.state_bytes
+    data, about_data = _open_data(config, tokenizer)
+    run = _UnbuiltRun(config, tokenizer, description, data, rehearsal.optimizer)
+    source, progress = cluster.on_main(lambda: _resume(run, starts))
+    if data and last_step(config, progress.step, progress.tokens, config.batch_tokens) != progress.step:
+        _read_a_batch(data, progress)
+    sizes = rehearsal.save(folder, files_of(tokenizer.pretrained))
+    needs = cluster.on_main(lambda: room_needed(folder, ledger, progress, sizes))
+    lack = cluster.on_main(lambda: lack_of_room(needs))
+    if lack and ranks == cluster.size():  # a plan for another launch may be meant for another disk too
+        raise ConfigError(lack)
+    cluster.on_main(folder.require_unclaimed)
     lines = [
         f"Model: {description.model_type}, {parameters:,} parameters",
         f"Batch: {config.batch_tokens:,} tokens = {ranks} ranks x {micro_batches} micro-batches "
         f"x {micro_batch_size} sequences x {config.context} tokens",
-        f"Run: {config.steps:,} steps, {config.steps * config.batch_tokens:,} tokens",
-        f"Data: {_check_data(config, tokenizer)}",
+        f"Run: {_describe_length(config, progress)}",
+        f"Start: step {progress.step:,}" + (f", from {source}" if source else ""),
+        f"Data: {about_data}",
+        f"Disk: {sizes.checkpoint / 1e6:,.1f} MB a checkpoint, {sum(needs.values()) / 1e6:,.1f} MB in all"
+        + (f". A start would be refused, because {lack}" if lack else ""),
         f"Optimizer: {config.optimizer.name}, {state} bytes of state for a parameter",
         f"GiB on each of {ranks} ranks in bf16, without activations and the engine's buffers:",
         f"  {'engine':8}{'state':>10}{'with weights and gradients':>30}",
@@ -53,20 +90,29 @@ def dry_run(config: TrainConfig) -> str:
     return "\n".join(lines)
 
 
-def _state_bytes(config: TrainConfig) -> int:
-    """Measured on one small matrix, which also checks the optimizer's arguments."""
-    weight = torch.nn.Parameter(torch.ones(128, 128))
-    optimizer = build_optimizer([weight], config)
-    weight.grad = torch.ones_like(weight)
-    optimizer.step()
-    slots = [slot for slot in optimizer.state[weight].values() if isinstance(slot, torch.Tensor)]
-    return round(sum(slot.nbytes for slot in slots) / weight.numel())
+def _describe_length(config: TrainConfig, progress: Progress) -> str:
+    if (end := last_step(config, progress.step, progress.tokens, config.batch_tokens)) is None:
+        return describe_budget(config)
+    return f"{end:,} steps, {progress.tokens + (end - progress.step) * config.batch_tokens:,} tokens"
 
 
-def _check_data(config: TrainConfig, tokenizer: Tokenizer) -> str:
+def _open_data(config: TrainConfig, tokenizer: Tokenizer) -> tuple[Mixture | None, str]:
     if remote := [source.path for source in config.data.mix if source.path and is_hub_name(source.path)]:
-        return f"not read, because {remote[0]} is no local path and is taken for a hub name"
-    with closing(Mixture(config, open_sources(config, tokenizer)).batches()) as batches:
-        if next(batches, None) is None:
+        return None, f"not read, because {remote[0]} is no local path and is taken for a hub name"
+    return Mixture(config, cluster.on_main(lambda: open_sources(config, tokenizer))), "the first batch was read"
+
+
+def _resume(run: _UnbuiltRun, starts: list[Path]) -> tuple[Path | None, Progress]:
+    """Check the manifest of the checkpoint that the run would go on from. Its tensors are not read."""
+
+    def check(path: Path) -> Progress:
+        progress, _, data_is_new = check_resume(path, changes.identity_of(run), run.config)
+        return replace(progress, position=None) if data_is_new else progress
+
+    return first_usable(starts, check)
+
+
+def _read_a_batch(data: Mixture, progress: Progress) -> None:
+    with closing(data.batches(progress.batch, progress.position)) as batches:
+        if next(batches, None) is None and progress.step == 0:
             raise DataError("the data cannot fill one batch")
-    return "the first batch was read"

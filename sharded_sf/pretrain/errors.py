@@ -1,5 +1,8 @@
 """The ways in which a run ends early."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class TrainingError(Exception):
     """A failure whose message says all that the user needs, with no traceback."""
@@ -27,3 +30,12 @@ class DivergedError(TrainingError):
 
 class Interrupted(Exception):
     """A signal or the time limit stopped the run. It is saved, and the same command resumes it."""
+
+
+@contextmanager
+def writing_to(place: object, kind: type[TrainingError] = TrainingError) -> Iterator[None]:
+    """Turn a failure of the file system, such as a full disk, into an error that names the place."""
+    try:
+        yield
+    except OSError as error:
+        raise kind(f"cannot write to {place}: {error}") from None

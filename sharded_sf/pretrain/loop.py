@@ -1,21 +1,29 @@
 """The training loop."""
 
+import contextlib
 import logging
 import math
 import sys
-from itertools import chain, islice, pairwise
+from collections.abc import Iterator
+from itertools import chain, pairwise
 from typing import Any
 
 import sharded_sf
+from sharded_sf.checkpoint.save import finish_saves
 from sharded_sf.pretrain import cluster
+from sharded_sf.pretrain.budget import describe_budget, last_step, tokens_in, within_budget
 from sharded_sf.pretrain.checkpoints import Checkpoints, Progress
 from sharded_sf.pretrain.config import TrainConfig
-from sharded_sf.pretrain.errors import DataError, DivergedError, TrainingError
+from sharded_sf.pretrain.errors import ConfigError, DataError, DivergedError, TrainingError
+from sharded_sf.pretrain.exports import Exports
+from sharded_sf.pretrain.ledger import Ledger
 from sharded_sf.pretrain.output import OutputFolder
 from sharded_sf.pretrain.parallel import accelerator_for
-from sharded_sf.pretrain.report import Report, logging_to, plot_losses
+from sharded_sf.pretrain.preflight import Rehearsal, lack_of_room, room_needed
+from sharded_sf.pretrain.report import Report, logging_to
 from sharded_sf.pretrain.run import Run
 from sharded_sf.pretrain.speed import Speedometer
+from sharded_sf.pretrain.starting_point import candidates
 from sharded_sf.pretrain.stopping import StopRequest, deferring_signals
 
 log = logging.getLogger(__name__)
@@ -31,41 +39,77 @@ class Observer:
         """A step, and its validation if one was due, is done. What rank 0 adds to `metrics` is logged."""
 
     def may_stop_after(self, step: int) -> bool:
-        """False puts a requested stop off by a step. Every rank must give the same answer."""
+        """False puts a requested stop, or a save by elapsed time, off by a step. All ranks must agree."""
         return True
 
 
 def train(config: TrainConfig, observer: Observer | None = None) -> None:
-    """Train to `config.steps`, from the newest checkpoint in `config.output_dir`, and export x.
+    """Train to the end of the budget, from the newest checkpoint in `config.output_dir`, and export x.
 
     Every rank calls this, as often as it likes. A run that stops early raises `Interrupted`, or a
-    `TrainingError` such as `DivergedError`, on every rank.
+    `TrainingError` such as `DivergedError`, on every rank. A run with no budget exports x when it is
+    stopped, and then raises `Interrupted`.
     """
     stop = StopRequest(config.time_limit_minutes)
     cluster.join(config.timeout_seconds)
     folder = OutputFolder(config)
     with deferring_signals(), accelerator_for(config) as accelerator, folder.claimed(), logging_to(folder.path):
+        ledger = cluster.on_main(lambda: Ledger(folder))
+        starts = cluster.on_main(lambda: candidates(folder, ledger))
         run = Run(config, accelerator)
-        log.info("Training %s", run)
-        checkpoints = Checkpoints(run, folder)
-        progress = checkpoints.resume()
-        try:
-            with Report(config, accelerator, progress.step) as report:
-                finished = _train_steps(run, progress, checkpoints, report, stop, observer or Observer())
+        log.info("Training %s; length: %s", run, describe_budget(config))
+        checkpoints = Checkpoints(run, folder, ledger)
+        progress = checkpoints.resume(starts)
+        _require_saves_to_work(run, folder, ledger, checkpoints, progress)
+        end = last_step(config, progress.step, progress.tokens, config.batch_tokens)
+        with _saving(), Exports(run, folder, ledger, checkpoints) as exports:
+            checkpoints.rewind_folder(progress.step)
+            exports.catch_up()
+            with Report(config, accelerator, progress.step, end) as report:
+                finished = _train_steps(run, progress, checkpoints, exports, report, stop, observer or Observer())
             checkpoints.wait()
-            if not finished:
-                raise stop.granted(progress.step)
-            checkpoints.export()
-        except sharded_sf.CheckpointError as error:
-            raise TrainingError(f"cannot save: {error}") from error
-        cluster.on_main(lambda: plot_losses(folder.path))
-        log.info("Finished at step %d. The model is in %s", progress.step, folder.model)
+            exports.wait()
+            cluster.on_main(ledger.prune)
+            if finished or config.is_endless:
+                assert checkpoints.newest is not None
+                exports.finish_run(checkpoints.newest, routine=not finished)
+                log.info("Finished at step %d. The model is in %s", progress.step, folder.model)
+        if not finished:
+            raise stop.granted(progress.step)
         if config.sample_tokens:
             _show(run.sample())
 
 
+def _require_saves_to_work(
+    run: Run, folder: OutputFolder, ledger: Ledger, checkpoints: Checkpoints, progress: Progress
+) -> None:
+    stepped = [weight for group in run.optimizer.param_groups for weight in group["params"]]
+    device = stepped[0].device if stepped else run.parallel.device  # offloading steps on the host
+    sizes = Rehearsal(run.config, run.engine.module.parameters(), device).save(folder, checkpoints.tokenizer_files)
+    if lack := cluster.on_main(lambda: lack_of_room(room_needed(folder, ledger, progress, sizes))):
+        raise ConfigError(lack)
+
+
+@contextlib.contextmanager
+def _saving() -> Iterator[None]:
+    """Name a failed save as such, and let no write outlive the block, after which the folder is unlocked."""
+    try:
+        yield
+    except sharded_sf.CheckpointError as error:
+        raise TrainingError(f"cannot save: {error}") from error
+    finally:
+        with contextlib.suppress(Exception):  # the writer has logged it, and another error is on its way
+            finish_saves()
+
+
 def _train_steps(
-    run: Run, progress: Progress, checkpoints: Checkpoints, report: Report, stop: StopRequest, observer: Observer
+    run: Run,
+    progress: Progress,
+    checkpoints: Checkpoints,
+    exports: Exports,
+    report: Report,
+    stop: StopRequest,
+    observer: Observer,
 ) -> bool:
     """Returns whether the run reached its end. Either way, its last step is being saved."""
     config = run.config
@@ -77,16 +121,22 @@ def _train_steps(
         checkpoints.save(progress)
 
     batches = run.data.batches(progress.batch, progress.position)
-    remaining = chain(islice(batches, config.steps - progress.step), [None])
+    remaining = chain(within_budget(batches, config, progress.step, progress.tokens), [None])
     try:
         for batch, upcoming in pairwise(remaining):
             assert batch is not None
+            tokens, is_last = tokens_in(batch, config), upcoming is None
+            run.last_step = last_step(config, progress.step, progress.tokens, tokens)
             with cluster.watchdog(config.timeout_seconds):
-                flags = [bool(stop), checkpoints.write_has_ended()]
-                metrics, (stopping, write_ended) = run.step(progress.step + 1, batch.tokens, flags)
-                progress.advance(batch, config.batch_tokens, skipped="skipped" in metrics)
-                metrics |= {"batch": progress.batch, "tokens": progress.tokens, **speedometer.read()}
-                if progress.step % config.validate_every == 0 or upcoming is None:
+                flags = [bool(stop), checkpoints.is_overdue(), checkpoints.write_has_ended(), exports.has_ended()]
+                metrics, flags = run.step(progress.step + 1, batch.tokens, flags)
+                stopping, overdue, write_ended, export_ended = flags
+                progress.advance(batch, tokens, skipped="skipped" in metrics)
+                if (stopping or overdue) and not observer.may_stop_after(progress.step):
+                    stopping = overdue = False
+                metrics |= {"batch": progress.batch, "tokens": progress.tokens, **speedometer.read(tokens)}
+                leaves_a_model = is_last or (stopping and config.is_endless)
+                if leaves_a_model or _is_due(progress, config.validate_every):
                     metrics |= run.validate()
                 observer.on_step(run, metrics)
                 speedometer.restart()
@@ -97,11 +147,22 @@ def _train_steps(
             if cause := _divergence(config, progress, metrics):
                 checkpoints.wait()
                 raise DivergedError(f"the run diverged at step {progress.step}: {cause}")
-            if stopping and upcoming is not None and observer.may_stop_after(progress.step):
+            if export_ended:
+                exports.wait()
+            if not progress.skipped_in_a_row:
+                checkpoints.vouch(metrics["loss"])
+
+            is_routine = (overdue or _is_due(progress, config.save_every)) and not progress.skipped_in_a_row
+            saving = stopping or is_last or is_routine or _is_due(progress, config.keep_every)
+            if _is_due(progress, config.export_every):
+                report.sync()
+                exports.begin(progress, with_checkpoint=saving)
+            elif saving:
                 save()
+            if leaves_a_model and not progress.skipped_in_a_row:
+                checkpoints.vouch(metrics["val_loss"])  # no later step will try these weights
+            if stopping and not is_last:
                 return False
-            if progress.step % config.save_every == 0 and not progress.skipped_in_a_row:
-                save()
     except DataError as error:
         if error.on_every_rank:
             save()
@@ -113,6 +174,10 @@ def _train_steps(
         raise DataError("the data cannot fill one batch")
     save()
     return True
+
+
+def _is_due(progress: Progress, every: int | None) -> bool:
+    return every is not None and progress.step % every == 0
 
 
 def _divergence(config: TrainConfig, progress: Progress, metrics: dict[str, Any]) -> str | None:

@@ -91,12 +91,12 @@ def missing_state(loaded: torch.optim.Optimizer, config: TrainConfig, device: to
     return None
 
 
-def learning_rate(config: TrainConfig, step: int) -> float:
+def learning_rate(config: TrainConfig, step: int, last_step: int | None) -> float:
     """The rate of a step, counted from 1. The optimizer's own warm-up is never used."""
     options = config.optimizer
     if step <= options.warmup_steps:
         return options.lr * step / options.warmup_steps
-    if options.schedule == "constant":
+    if options.schedule == "constant" or last_step is None:
         return options.lr
-    elapsed = (step - 1 - options.warmup_steps) / (config.steps - options.warmup_steps)
+    elapsed = (step - 1 - options.warmup_steps) / (last_step - options.warmup_steps)
     return options.lr * (1 + math.cos(math.pi * elapsed)) / 2

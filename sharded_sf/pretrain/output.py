@@ -1,82 +1,132 @@
-"""The output folder: who may write to it, and which checkpoints it keeps. Only rank 0 changes it."""
+"""The output folder: its layout, its lock, and moving things out of a run's way. Nothing here deletes."""
 
 import contextlib
 import fcntl
 import logging
+import os
 import re
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import IO
 
 from sharded_sf.pretrain import cluster
 from sharded_sf.pretrain.config import TrainConfig
-from sharded_sf.pretrain.errors import ConfigError
-from sharded_sf.pretrain.report import METRICS
+from sharded_sf.pretrain.errors import ConfigError, writing_to
 
 log = logging.getLogger(__name__)
 
-MANIFEST = "manifest.json"
+METRICS = "metrics.jsonl"
+ABANDONED = "abandoned"
 LOCK_PATIENCE_SECONDS = 60.0  # the run before may still be saving
+ROOM_FOR_LOGS = 1 << 20
+
+
+def step_name(step: int) -> str:
+    return f"step-{step:08d}"
+
+
+def steps_in(parent: Path) -> list[int]:
+    """List the steps whose names are taken in a folder, by anything at all, oldest first."""
+    names = (re.fullmatch(r"step-([0-9]{8}|[1-9][0-9]{8,})", path.name) for path in parent.glob("*"))
+    return sorted(int(name[1]) for name in names if name)
+
+
+def is_taken(path: Path) -> bool:
+    """Tell whether anything but an empty folder has this name. A link counts, wherever it leads."""
+    return path.is_symlink() or (any(path.iterdir()) if path.is_dir() else path.exists())
+
+
+def free_bytes(path: Path) -> float:
+    """Return the room on a folder's file system, or infinity if that reports no size, as mounted buckets do."""
+    usage = shutil.disk_usage(path)
+    return usage.free if usage.total else float("inf")
 
 
 class OutputFolder:
+    """Only rank 0 changes the folder."""
+
     def __init__(self, config: TrainConfig) -> None:
         self.config = config
         self.path = Path(config.output_dir)
+        self.checkpoints = self.path / "checkpoints"
+        self.exports = self.path / "exports"
         self.model = self.path / "model"
+        self.metrics = self.path / METRICS
+        self.plot = self.path / "loss.png"
+        self._lock_file = self.path / ".lock"
+
+    def checkpoint(self, step: int) -> Path:
+        return self.checkpoints / step_name(step)
+
+    def export(self, step: int) -> Path:
+        return self.exports / step_name(step)
 
     @contextlib.contextmanager
     def claimed(self) -> Iterator[None]:
-        """Keep other runs out. Every rank calls this."""
+        """Make the folder, and keep other runs out of it. Every rank calls this."""
         with contextlib.ExitStack() as held:
-            cluster.on_main(lambda: self._lock(held))
+            cluster.on_main(lambda: self._claim(held))
             yield
 
-    def _lock(self, held: contextlib.ExitStack) -> None:
-        try:
+    def require_unclaimed(self) -> None:
+        """Raise if a run is writing to the folder now."""
+        if self._lock_file.is_file():
+            with writing_to(self.path, ConfigError), self._lock_file.open("a") as file:
+                self._lock(file, patience=0)
+
+    def _claim(self, held: contextlib.ExitStack) -> None:
+        with writing_to(f"output_dir {self.path}", ConfigError):
             self.path.mkdir(parents=True, exist_ok=True)
-            lock = held.enter_context((self.path / ".lock").open("w"))
-        except OSError as error:
-            raise ConfigError(f"cannot write to output_dir: {error}") from None
-        deadline = time.monotonic() + min(LOCK_PATIENCE_SECONDS, self.config.timeout_seconds / 2)
+            if (free := free_bytes(self.path)) < ROOM_FOR_LOGS:
+                raise ConfigError(f"there is too little room in {self.path}: only {free:,} bytes are free")
+            file = held.enter_context(self._lock_file.open("a"))
+        self._lock(file, patience=min(LOCK_PATIENCE_SECONDS, self.config.timeout_seconds / 2))
+
+    def _lock(self, file: IO[str], patience: float) -> None:
+        deadline = time.monotonic() + patience
         while True:
             try:
-                return fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                return fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
-                if time.monotonic() > deadline:
+                if time.monotonic() >= deadline:
                     raise ConfigError(f"another run is writing to {self.path}") from None
                 time.sleep(0.1)
             except OSError:  # some cluster file systems have no locks
                 return
 
-    def checkpoint(self, step: int) -> Path:
-        return self.path / "checkpoints" / f"step-{step:08d}"
+    def make_way(self, path: Path) -> None:
+        """Set aside whatever has a name that the run is about to write."""
+        if is_taken(path):
+            self.set_aside([path])
 
-    def saved_steps(self) -> list[int]:
-        """The steps whose save was completed, oldest first."""
-        return [step for step in self._steps() if (self.checkpoint(step) / MANIFEST).is_file()]
+    def set_aside(self, paths: Sequence[Path], *, with_metrics: bool = False) -> list[Path]:
+        """Move files, folders and links to a new numbered folder under `abandoned`, and return their new places."""
+        homes = {self.path, *map(self._home_of, paths)}
+        names = (entry.name for home in homes for entry in (home / ABANDONED).glob("*"))
+        number = str(1 + max((int(name) for name in names if name.isdecimal()), default=0))
+        places = []
+        with writing_to(self.path / ABANDONED):
+            if with_metrics and self.metrics.is_file():
+                (self.path / ABANDONED / number).mkdir(parents=True)
+                shutil.copy(self.metrics, self.path / ABANDONED / number)
+            for path in paths:
+                name = Path(self.exports.name, path.name) if path.parent == self.exports else Path(path.name)
+                places.append(self._home_of(path) / ABANDONED / number / name)
+                _move(path, places[-1])
+                log.info("Moved %s to %s", path, places[-1])
+        return places
 
-    def _steps(self) -> list[int]:
-        names = (re.fullmatch(r"step-(\d{8,})", path.name) for path in self.path.glob("checkpoints/*/"))
-        return sorted(int(name[1]) for name in names if name)
+    def _home_of(self, path: Path) -> Path:
+        """A folder that is linked or mounted may lie on another disk, to which nothing can be renamed."""
+        return path.parent if path.parent.is_symlink() or path.parent.is_mount() else self.path
 
-    def prune(self) -> None:
-        """Delete the checkpoints that are not to be kept, and what unfinished saves have left."""
-        saved, every = self.saved_steps(), self.config.keep_every
-        kept = {*saved[-self.config.keep_last :], *(step for step in saved if every and step % every == 0)}
-        for step in set(self._steps()) - kept:
-            (self.checkpoint(step) / MANIFEST).unlink(missing_ok=True)  # first, so that no half is taken as whole
-            shutil.rmtree(self.checkpoint(step))
 
-    def set_aside_after(self, step: int) -> None:
-        """Move the later checkpoints, and a copy of the metrics, out of the way of a run that goes back."""
-        if not (later := [saved for saved in self.saved_steps() if saved > step]):
-            return
-        aside = self.path / "abandoned" / str(len(list(self.path.glob("abandoned/*"))) + 1)
-        aside.mkdir(parents=True, exist_ok=True)
-        with contextlib.suppress(FileNotFoundError):
-            shutil.copy(self.path / METRICS, aside)
-        for saved in later:
-            self.checkpoint(saved).rename(aside / self.checkpoint(saved).name)
-        log.info("Moved the checkpoints after step %d to %s", step, aside)
+def _move(path: Path, place: Path) -> None:
+    place.parent.mkdir(parents=True, exist_ok=True)
+    if path.is_symlink():  # a relative link would lead elsewhere from its new place
+        place.symlink_to(os.path.realpath(path))
+        path.unlink()
+    else:
+        path.rename(place)

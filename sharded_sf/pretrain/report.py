@@ -1,4 +1,4 @@
-"""What a run shows and writes: a progress bar, metrics.jsonl, train.log, trackers and a plot."""
+"""What a run shows and writes: a progress bar, metrics.jsonl, train.log and trackers."""
 
 import contextlib
 import json
@@ -15,8 +15,10 @@ from tqdm import tqdm
 
 from sharded_sf.pretrain import cluster
 from sharded_sf.pretrain.config import TrainConfig
+from sharded_sf.pretrain.errors import ConfigError, writing_to
+from sharded_sf.pretrain.metrics import records_in
+from sharded_sf.pretrain.output import METRICS
 
-METRICS = "metrics.jsonl"
 TIMINGS = ("tokens_per_second", "mfu", "peak_memory_gib")  # all else is the same in a repeat of a run
 
 log = logging.getLogger(__name__)
@@ -32,9 +34,13 @@ def logging_to(folder: Path) -> Iterator[None]:
     """Send rank 0's messages to the terminal and to train.log."""
     logger = logging.getLogger(__package__)
     handlers: list[logging.Handler] = [logging.NullHandler()]
-    if cluster.rank() == 0:
-        handlers = [_AboveProgressBar(), logging.FileHandler(folder / "train.log", encoding="utf-8")]
+
+    def open_log() -> None:
+        with writing_to(folder / "train.log", ConfigError):
+            handlers[:] = [_AboveProgressBar(), logging.FileHandler(folder / "train.log", encoding="utf-8")]
         handlers[1].setFormatter(logging.Formatter("%(asctime)s %(message)s"))
+
+    cluster.on_main(open_log)
     earlier = logger.handlers, logger.propagate
     logger.handlers, logger.propagate = handlers, False
     logger.setLevel(logging.INFO)
@@ -43,44 +49,35 @@ def logging_to(folder: Path) -> Iterator[None]:
     finally:
         logger.handlers, logger.propagate = earlier
         for handler in handlers:
-            handler.close()
+            _close(handler)
+
+
+def _close(file: Any) -> None:
+    with contextlib.suppress(OSError):  # closing repeats a write that has failed, and would hide that error
+        file.close()
 
 
 def read_metrics(output_dir: str | Path) -> list[dict[str, Any]]:
-    with Path(output_dir, METRICS).open("rb") as file:
-        return [json.loads(line) for line in file]
-
-
-def cut_metrics(path: Path, step: int) -> None:
-    """Drop what follows `step`, with any line that a kill left unfinished."""
-    kept = 0
-    with path.open("a+b") as file, contextlib.suppress(ValueError):
-        file.seek(0)
-        try:
-            for line in file:
-                if not line.endswith(b"\n") or json.loads(line)["step"] > step:
-                    break
-                kept += len(line)
-        finally:
-            file.truncate(kept)
+    """Return the record of each step in a run's metrics.jsonl. Lines that hold none are passed over."""
+    return list(records_in(Path(output_dir, METRICS).resolve(strict=True)))
 
 
 class Report(contextlib.ExitStack):
     """Only rank 0 writes."""
 
-    def __init__(self, config: TrainConfig, accelerator: Accelerator, first_step: int) -> None:
+    def __init__(self, config: TrainConfig, accelerator: Accelerator, first_step: int, last_step: int | None) -> None:
         super().__init__()
         self._folder, self._accelerator = Path(config.output_dir), accelerator
         self._is_main = cluster.rank() == 0
         self._shown: dict[str, str] = {}
         if not self._is_main:
             return
-        cut_metrics(self._folder / METRICS, first_step)
-        self._file = self.enter_context((self._folder / METRICS).open("a", encoding="utf-8", buffering=1))
+        self._file = (self._folder / METRICS).open("a", encoding="utf-8", buffering=1)
+        self.callback(_close, self._file)
         # In a log file, a bar is redrawn rarely.
         interval = 0.2 if os.isatty(2) else 30
         self._bar = self.enter_context(
-            tqdm(total=config.steps, initial=first_step, unit="step", mininterval=interval, maxinterval=interval)
+            tqdm(total=last_step, initial=first_step, unit="step", mininterval=interval, maxinterval=interval)
         )
         accelerator.init_trackers(self._folder.resolve().name, _flattened(asdict(config)))
         for tracker in accelerator.trackers:
@@ -90,7 +87,8 @@ class Report(contextlib.ExitStack):
         if not self._is_main:
             return
         finite = {key: value for key, value in metrics.items() if _is_finite(value)}
-        self._file.write(json.dumps({key: finite.get(key) for key in metrics}) + "\n")  # JSON has no NaN
+        with writing_to(self._file.name):
+            self._file.write(json.dumps({key: finite.get(key) for key in metrics}) + "\n")  # JSON has no NaN
         self._accelerator.log(finite, step=metrics["step"])
         if metrics.get("skipped"):
             log.warning("step %d: skipped, because its gradient is not finite", metrics["step"])
@@ -103,7 +101,8 @@ class Report(contextlib.ExitStack):
     def sync(self) -> None:
         """Put the metrics on disk, so that no checkpoint is ahead of them after a power cut."""
         if self._is_main:
-            os.fsync(self._file.fileno())
+            with writing_to(self._file.name):
+                os.fsync(self._file.fileno())
 
 
 def _is_finite(value: object) -> bool:
@@ -120,20 +119,3 @@ def dotted(options: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     for name, value in options.items():
         flat.update(dotted(value, f"{prefix}{name}.") if isinstance(value, dict) else {prefix + name: value})
     return flat
-
-
-def plot_losses(folder: Path) -> None:
-    from matplotlib.figure import Figure
-
-    records = read_metrics(folder)
-    figure = Figure(figsize=(7, 4), layout="constrained")
-    axes = figure.subplots()
-    names = dict.fromkeys(name for record in records for name in record if name.startswith("val_loss"))
-    for name in ["loss", *names]:
-        points = [(record["step"], record[name]) for record in records if record.get(name) is not None]
-        style: dict[str, Any] = {"linewidth": 0.8, "alpha": 0.6} if name == "loss" else {"marker": "."}
-        axes.plot(*zip(*points, strict=True), label=name.replace("$", r"\$"), **style)
-    axes.set(xlabel="step", ylabel="cross-entropy (nats a token)")
-    axes.grid(alpha=0.3)
-    axes.legend()
-    figure.savefig(folder / "loss.png", dpi=130)

@@ -36,6 +36,7 @@ class Run:
 
     def __init__(self, config: TrainConfig, accelerator: Accelerator) -> None:
         self.config = config
+        self.last_step = config.steps  # under a budget in tokens, the loop works it out before each step
         config.micro_batches(cluster.size())  # refuse a batch that does not divide before any slow work
         self.tokenizer = cluster.on_main(lambda: load_tokenizer(config.data))
         self.description = describe_model(config, self.tokenizer)
@@ -59,7 +60,7 @@ class Run:
     def step(self, step: int, tokens: np.ndarray, flags: list[bool]) -> tuple[dict[str, Any], list[bool]]:
         """Train on this rank's rows of a batch. Returns the metrics, and which flags any rank raised."""
         self._seed(step, cluster.rank())
-        lr = learning_rate(self.config, step)
+        lr = learning_rate(self.config, step, self.last_step)
         for group in self.optimizer.param_groups:
             group["lr"] = lr
         batch = self._to_device(tokens)

@@ -45,7 +45,7 @@ def peak_memory(device: torch.device) -> int:
 
 class Speedometer:
     def __init__(self, config: TrainConfig, model: Any, device: torch.device) -> None:
-        self._tokens, self._device = config.batch_tokens, device
+        self._device = device
         name = torch.cuda.get_device_name(device) if device.type == "cuda" else ""
         tflops = config.peak_tflops or next((peak for key, peak in _PEAK_TFLOPS.items() if key in name), None)
         self._peak_rate = tflops and tflops * 1e12 * cluster.size() / flops_per_token(model, config.context)
@@ -54,11 +54,11 @@ class Speedometer:
     def restart(self) -> None:
         self._since = time.perf_counter()
 
-    def read(self) -> dict[str, float | None]:
+    def read(self, tokens: int) -> dict[str, float | None]:
         """The figures of the step that has just ended, with all that happened since the one before."""
         since = self._since
         self.restart()
-        rate = self._tokens / (self._since - since)
+        rate = tokens / (self._since - since)
         return {
             "tokens_per_second": rate,
             "mfu": self._peak_rate and rate / self._peak_rate,

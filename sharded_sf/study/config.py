@@ -19,6 +19,7 @@ _RESERVED = {
     "output_dir": "set output_dir at the top of the study",
     "optimizer.name": "name each optimizer under optimizers",
     "resume_from": "a study resumes by itself",
+    "tokens": "set train.steps",
     "new_phase": "every run has one phase",
     "dry_run": "set dry_run at the top of the study",
 }
@@ -55,6 +56,8 @@ class Study:
         for name, remedy in _RESERVED.items():
             if attrgetter(name)(self.train) != attrgetter(name)(defaults):
                 raise ConfigError(f"a study takes no train.{name}: {remedy}")
+        if self.train.steps is None:
+            raise ConfigError("a study's runs must end: set train.steps")
         if self.learning_rates and self.train.optimizer.lr != defaults.optimizer.lr:
             raise ConfigError("give learning_rates or train.optimizer.lr, not both")
         if not self.seeds or min(self.seeds) < 0 or len(set(self.seeds)) < len(self.seeds):

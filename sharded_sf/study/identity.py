@@ -37,6 +37,7 @@ RUNS = "runs"
 _NOT_CONDITIONS = {
     *("optimizer", "seed", "output_dir"),
     *("save_every", "keep_last", "keep_every", "trackers", "peak_tflops", "sample_tokens"),
+    *("save_every_minutes", "export_every", "export_dtype"),
     *("time_limit_minutes", "timeout_seconds", "dry_run_ranks"),
 }
 # These are recorded, but what they point to is compared.

@@ -64,7 +64,7 @@ def as_text(text: str) -> str:
 def _scale(study: Study, outcomes: Sequence[Outcome], conditions: dict[str, Any]) -> str:
     train = study.train
     last = next((run.records[-1] for each in outcomes for run in each.finals), {})
-    steps, size = last.get("step", train.steps), f" of {last['parameters']:,} parameters" if last else ""
+    steps, size = last.get("step", train.steps or 0), f" of {last['parameters']:,} parameters" if last else ""
     data = ", ".join(source.name or source.path or "Python's standard library" for source in train.data.mix)
     facts = {
         "Model": f"{conditions['model.model_type']}{size}",

@@ -12,8 +12,8 @@ from sharded_sf.pretrain.config import TrainConfig
 from sharded_sf.pretrain.errors import ConfigError, DivergedError, TrainingError
 from sharded_sf.pretrain.loop import train
 from sharded_sf.pretrain.optimizers import build_optimizer
-from sharded_sf.pretrain.output import OutputFolder
-from sharded_sf.pretrain.report import METRICS, read_metrics
+from sharded_sf.pretrain.output import METRICS, OutputFolder
+from sharded_sf.pretrain.report import read_metrics
 from sharded_sf.study import identity
 from sharded_sf.study.config import Study
 from sharded_sf.study.recorder import Recorder
@@ -53,6 +53,7 @@ def _check_optimizer(study: Study, variant: Variant) -> None:
 
 
 def _plan(study: Study) -> str:
+    assert study.train.steps is not None
     runs = len(study.variants) * study.runs_of_a_variant
     lines = [f"{each.label}: lr {', '.join(f'{lr:g}' for lr in study.rates_of(each))}" for each in study.variants]
     tokens = runs * study.train.steps * study.train.batch_tokens

@@ -15,6 +15,12 @@ def one_thread():
     torch.set_num_threads(earlier)
 
 
+@pytest.fixture
+def unplotted(monkeypatch):
+    """A plot takes longer than a tiny run does."""
+    monkeypatch.setattr("sharded_sf.pretrain.exports.plot_losses", lambda _, path: path.write_text("a plot"))
+
+
 @pytest.fixture(scope="session")
 def text(tmp_path_factory):
     return write_fineweb(tmp_path_factory.mktemp("text") / "000_00000.parquet", documents(300))

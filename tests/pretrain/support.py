@@ -177,5 +177,14 @@ def assert_same_run(one, other):
     assert [name for name in ours if not ours[name].equal(theirs[name])] == []
 
 
+def checkpoint(output_dir, step):
+    return Path(output_dir, f"checkpoints/step-{step:08}")
+
+
+def contents_of(folder):
+    """Every file under a folder, by its relative name."""
+    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
 def checkpoint_steps(output_dir):
     return sorted(int(path.name[5:]) for path in Path(output_dir, "checkpoints").glob("step-*"))

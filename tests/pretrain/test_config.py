@@ -33,6 +33,11 @@ def test_flags_change_a_file_one_key_at_a_time(tmp_path):
         ("max_grad_norm: .nan", "max_grad_norm"),
         ("batch_tokens: 1000", "batch_tokens 1000 is no multiple of context"),
         ("keep_every: 150", "keep_every"),
+        ("batch_tokens: 64000000000000", "batch_tokens .* is over the limit"),
+        ("{steps: 5, tokens: 1000}", "steps or tokens"),
+        ("tokens: .inf", "tokens must be positive"),
+        ("{steps: null, optimizer: {schedule: cosine}}", "needs to know the end"),
+        ("export_dtype: bfloat16", "needs export_every"),
         ("skip_batches: [[9, 3]]", "skip_batches"),
         ("optimizer: {kwargs: {warmup_steps: 5}}", "optimizer.warmup_steps"),
         ("data: {text_column: body, sources: [{path: a}]}", "text_column"),
@@ -69,7 +74,7 @@ def test_a_batch_that_does_not_divide_among_the_ranks_is_refused():
 def test_the_learning_rate(schedule, expected):
     options = {"steps": 5, "optimizer.lr": 1, "optimizer.warmup_steps": 2, "optimizer.schedule": schedule}
     config = parse_config(flags(options))
-    assert [learning_rate(config, step) for step in range(1, 6)] == pytest.approx(expected)
+    assert [learning_rate(config, step, 5) for step in range(1, 6)] == pytest.approx(expected)
 
 
 def llama_parameters(width, inner, layers, key_value_width, embeddings):

@@ -13,6 +13,7 @@ from tests.pretrain.support import (
     GPT2,
     Faults,
     assert_same_run,
+    checkpoint,
     checkpoint_steps,
     documents,
     metrics_of,
@@ -32,10 +33,6 @@ def finished(tmp_path_factory, text):
 def run(finished, tmp_path):
     """A copy of a run that has finished at step 6, with checkpoints at steps 2, 4 and 6."""
     return shutil.copytree(finished, tmp_path / "run")
-
-
-def checkpoint(run, step):
-    return run / f"checkpoints/step-{step:08}"
 
 
 def test_more_steps_extend_a_finished_run_and_the_data_may_move(run, text, tmp_path):
@@ -175,7 +172,7 @@ def test_a_run_goes_back_once_and_skips_the_batches_of_a_spike(run, finished, te
     config = tiny_config(run, text, **skip, resume_from=checkpoint(run, 2), keep_last=1)
     with pytest.raises(Interrupted):
         train(config, Faults(signal_after=4))
-    assert checkpoint_steps(run) == [5]
+    assert checkpoint_steps(run) == [2, 4, 5]  # no step has tried the weights of step 5 yet
     train(config)  # as a requeued job would
 
     assert [record["batch"] for record in metrics_of(run)] == [1, 2, *range(6, 13)]

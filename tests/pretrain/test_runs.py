@@ -1,6 +1,7 @@
 """What a run does and writes, in one process."""
 
 import math
+import resource
 from unittest import mock
 
 import pytest
@@ -9,6 +10,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import sharded_sf
+from sharded_sf.checkpoint.save import finish_saves
 from sharded_sf.pretrain.errors import ConfigError, DivergedError, Interrupted, TrainingError
 from sharded_sf.pretrain.loop import Observer, train
 from sharded_sf.pretrain.report import read_metrics
@@ -151,7 +153,7 @@ def test_a_run_of_bad_gradients_stops_the_job_and_keeps_the_last_good_checkpoint
     config = tiny_config(tmp_path, shards, steps=20, save_every=1, keep_last=1, max_skipped_steps=3)
     with pytest.raises(DivergedError, match="step 7: the gradient has not been finite for 3 steps"):
         train(config, Faults(nan_in=[2, 3, 5, 6, 7]))
-    assert checkpoint_steps(tmp_path) == [4]
+    assert checkpoint_steps(tmp_path) == [1, 4]  # the weights of step 4 never gave a finite gradient
     assert [record["step"] for record in metrics_of(tmp_path) if record["grad_norm"] is None] == [2, 3, 5, 6, 7]
     assert "step 5: skipped" in (tmp_path / "train.log").read_text()
 
@@ -168,14 +170,19 @@ def test_the_time_limit_saves_and_stops(tmp_path, shards):
 
 
 def test_a_failed_write_stops_the_run_with_its_error(tmp_path, shards):
-    class BlocksTheFolder(Observer):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+
+    class FillsTheDisk(Observer):
         def on_step(self, run, metrics):
             if metrics["step"] == 3:
-                (tmp_path / "checkpoints").mkdir(exist_ok=True)
-                (tmp_path / "checkpoints/step-00000004").touch()
+                finish_saves()
+                resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, limits[1]))
 
-    with pytest.raises(TrainingError, match=r"cannot save: .*step-00000004"):
-        train(tiny_config(tmp_path, shards, steps=1000), BlocksTheFolder())
+    try:
+        with pytest.raises(TrainingError, match=r"cannot save: .*step-00000004"):
+            train(tiny_config(tmp_path, shards, steps=1000, keep_last=1), FillsTheDisk())
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert metrics_of(tmp_path)[-1]["step"] <= 6
     sharded_sf.verify_checkpoint(tmp_path / "checkpoints/step-00000002")
 

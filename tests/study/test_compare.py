@@ -22,7 +22,7 @@ from tests.study.support import ADAMW, SCHEDULE_FREE, SOPHIA, compare_under, rep
 def unreported(monkeypatch):
     """Plots take longer than these runs do."""
     monkeypatch.setattr(runner, "write_report", lambda *_: None)
-    monkeypatch.setattr("sharded_sf.pretrain.loop.plot_losses", lambda _: None)
+    monkeypatch.setattr("sharded_sf.pretrain.exports.plot_losses", lambda _, path: path.touch())
 
 
 def folders_of(study):
