@@ -2,11 +2,13 @@
 
 import argparse
 import os
+import signal
 import statistics
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, suppress
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -20,6 +22,7 @@ from benchmarks.common import DEVICE, once, print_table
 from sharded_sf.pretrain.config import TrainConfig, parse_config
 from sharded_sf.pretrain.data.batches import Mixture
 from sharded_sf.pretrain.data.sources import load_tokenizer, open_sources
+from sharded_sf.pretrain.errors import Interrupted
 from sharded_sf.pretrain.loop import Observer, train
 from sharded_sf.pretrain.model import apply_options, build_model
 from sharded_sf.pretrain.optimizers import build_optimizer
@@ -86,6 +89,43 @@ def steps(label: str, config: TrainConfig, **environment: str) -> Rows:
     yield f"{label}: peak memory, the bare loop's model included", f"{median_of(config, 'peak_memory_gib'):.2f} GiB"
 
 
+class BesideBareLoop(BareLoop):
+    """Also records the bare step's own time, and stops a run that has no budget."""
+
+    def __init__(self, step_count: int) -> None:
+        self.step_count = step_count
+
+    def on_step(self, run: Run, metrics: dict[str, Any]) -> None:
+        metrics["bare_seconds"] = once(lambda: self._step(run))
+        if run.config.is_endless and metrics["step"] == self.step_count - 1:
+            signal.raise_signal(signal.SIGUSR1)
+
+
+def long_run_options(folder: Path, step_count: int) -> Rows:
+    """A median would hide the steps that save, so the trainer's mean step is set against the bare loop's median.
+
+    The first row has no option on, and shows how much of each figure is the machine's noise.
+    """
+    plain, every = configure(folder, "plain", step_count), max(1, step_count // 3)
+    cases = {
+        "no option": {},
+        "a budget in tokens": {"steps": None, "tokens": step_count * plain.batch_tokens},
+        "no budget": {"steps": None},
+        "save_every_minutes 0.2": {"save_every_minutes": 0.2},
+        f"export_every {every}, in bf16": {"export_every": every, "export_dtype": "bfloat16"},
+    }
+    for label, options in cases.items():
+        config = replace(plain, output_dir=str(folder / label), **options)
+        with suppress(Interrupted):
+            train(config, BesideBareLoop(step_count))
+        records = read_metrics(config.output_dir)[WARM_UP_STEPS:]
+        seconds = statistics.mean(config.batch_tokens / record["tokens_per_second"] for record in records)
+        yield (
+            f"Demo model, {label}: mean step over a bare loop's",
+            f"{seconds / median_of(config, 'bare_seconds'):.3f}×",
+        )
+
+
 class Saves(Observer):
     def on_step(self, run: Run, metrics: dict[str, Any]) -> None:
         path, start = Path(run.config.output_dir, "timed"), time.perf_counter()
@@ -126,6 +166,7 @@ def run(tokens: int = 1 << 28, step_count: int = 100, width: int = 1024) -> None
             generator.integers(257, size=tokens // 8, dtype=np.uint16).tofile(folder / f"{number}.bin")
         # The small run comes first, because a process's peak memory never falls.
         rows = list(steps("Demo model, one process", configure(folder, "demo", step_count)))
+        rows += long_run_options(folder, 3 * step_count)
         rows += [*loader(folder, tokens), *checkpoint_stall(folder, width)]
         rows += utilisation(folder) if DEVICE == "cuda" else [("124M: model FLOPs utilisation", "needs a GPU")]
     print_table("Pretraining", ["Case", "Result"], rows)
