@@ -1,36 +1,26 @@
 """How long a run lasts: a number of steps, a number of tokens, or until it is stopped."""
 
 import math
-from collections.abc import Iterator
+from bisect import bisect_left
 
-from sharded_sf.pretrain import cluster
+from sharded_sf.pretrain.checkpoints import Progress
 from sharded_sf.pretrain.config import TrainConfig
-from sharded_sf.pretrain.data.batches import Batch
 
 
-def tokens_in(batch: Batch, config: TrainConfig) -> int:
-    """Count the tokens that all ranks together train on, given one rank's rows of a batch."""
-    return len(batch.tokens) * cluster.size() * config.context
+def tokens_after(config: TrainConfig, progress: Progress, steps: int) -> int:
+    """Count the tokens that a run will have trained on, that many steps from now."""
+    return progress.tokens + config.tokens_in_steps(steps, after_batch=progress.batch)
 
 
-def last_step(config: TrainConfig, step: int, tokens: int, batch_tokens: int) -> int | None:
-    """Return the step at which a run ends, if it has trained on `tokens` in `step` steps and its batch stays as is.
-
-    A run with no budget has no last step.
-    """
+def last_step(config: TrainConfig, progress: Progress) -> int | None:
+    """Return the step at which the budget is spent, or None for a run that has no budget."""
     if config.tokens is None:
         return config.steps
-    return step + max(0, -((tokens - math.ceil(config.tokens)) // batch_tokens))
+    possible = range(math.ceil(config.tokens) + 1)
+    return progress.step + bisect_left(possible, config.tokens, key=lambda steps: tokens_after(config, progress, steps))
 
 
-def within_budget(batches: Iterator[Batch], config: TrainConfig, step: int, tokens: int) -> Iterator[Batch]:
-    """Yield the batches that are left after `step` steps and `tokens` tokens, and read none beyond them."""
-    while last_step(config, step, tokens, config.batch_tokens) != step and (batch := next(batches, None)):
-        step, tokens = step + 1, tokens + tokens_in(batch, config)
-        yield batch
-
-
-def describe_budget(config: TrainConfig) -> str:
-    if config.tokens is not None:
-        return f"{math.ceil(config.tokens):,} tokens"
-    return "until it is stopped" if config.steps is None else f"{config.steps:,} steps"
+def describe_length(config: TrainConfig, progress: Progress) -> str:
+    if (end := last_step(config, progress)) is None:
+        return "until it is stopped"
+    return f"{end:,} steps, {tokens_after(config, progress, end - progress.step):,} tokens"

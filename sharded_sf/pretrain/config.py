@@ -9,6 +9,7 @@ from sharded_sf.pretrain.errors import ConfigError
 from sharded_sf.pretrain.parsing import expand_home, parse_options
 
 MAX_BATCH_TOKENS = 1 << 28
+MAX_TOKENS = 10**18
 
 
 def require_values(options: Any) -> None:
@@ -237,8 +238,10 @@ class TrainConfig:
     def _check_length(self) -> None:
         _require_at_least(1, self, "export_every")
         _require_positive(self, "tokens", "save_every_minutes")
-        if self.batch_tokens > MAX_BATCH_TOKENS:
-            raise ConfigError(f"batch_tokens {self.batch_tokens:,} is over the limit of {MAX_BATCH_TOKENS:,}")
+        if (largest := max(self.batch_sizes)) > MAX_BATCH_TOKENS:
+            raise ConfigError(f"batch_tokens {largest:,} is over the limit of {MAX_BATCH_TOKENS:,}")
+        if self.tokens is not None and self.tokens > MAX_TOKENS:
+            raise ConfigError(f"tokens is over the limit of {MAX_TOKENS:.0e}: for no budget, pass only --steps null")
         if self.tokens is not None and self.steps not in (None, TrainConfig.steps):
             raise ConfigError("give steps or tokens, not both: pass --steps null or --tokens null")
         if self.is_endless and self.optimizer.schedule == "cosine":
@@ -263,11 +266,12 @@ class TrainConfig:
         """The tokens in a batch. Its number counts from 1, and counts skipped batches too."""
         return next((tokens for first, tokens in reversed(self.batch_schedule) if first <= batch), self.batch_tokens)
 
-    def tokens_in_steps(self, steps: int) -> int:
-        """The tokens that the first `steps` steps train on."""
+    def tokens_in_steps(self, steps: int, after_batch: int = 0) -> int:
+        """The tokens that `steps` steps train on, from the start or after a batch."""
         # Between two of these batches, the size stays the same, and all batches or none are skipped.
         edges = {1, *(first for first, _ in self.batch_schedule)}
         edges.update(edge for first, last in self.skip_batches for edge in (first, last + 1))
+        edges = {max(edge, after_batch + 1) for edge in edges}
         tokens = 0
         for start, end in pairwise([*sorted(edges), max(edges) + steps]):
             if not any(first <= start <= last for first, last in self.skip_batches):

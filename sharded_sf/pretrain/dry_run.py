@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from sharded_sf.pretrain import changes, cluster
-from sharded_sf.pretrain.budget import describe_budget, last_step
+from sharded_sf.pretrain.budget import describe_length, last_step
 from sharded_sf.pretrain.checkpoints import Progress, check_resume, files_of, first_usable
 from sharded_sf.pretrain.config import TrainConfig
 from sharded_sf.pretrain.data.batches import Mixture
@@ -60,7 +60,7 @@ def dry_run(config: TrainConfig) -> str:
     data, about_data = _open_data(config, tokenizer)
     run = _UnbuiltRun(config, tokenizer, description, data, rehearsal.optimizer)
     source, progress = cluster.on_main(lambda: _resume(run, starts))
-    if data and last_step(config, progress.step, progress.tokens, config.batch_tokens) != progress.step:
+    if data and last_step(config, progress) != progress.step:
         _read_a_batch(data, progress)
     sizes = rehearsal.save(folder, files_of(tokenizer.pretrained))
     needs = cluster.on_main(lambda: room_needed(folder, ledger, progress, sizes))
@@ -72,7 +72,7 @@ def dry_run(config: TrainConfig) -> str:
         f"Model: {description.model_type}, {parameters:,} parameters",
         f"Batch: {config.batch_tokens:,} tokens = {ranks} ranks x {micro_batches} micro-batches "
         f"x {micro_batch_size} sequences x {config.context} tokens",
-        f"Run: {_describe_length(config, progress)}",
+        f"Run: {describe_length(config, progress)}",
         f"Start: step {progress.step:,}" + (f", from {source}" if source else ""),
         f"Data: {about_data}",
         f"Disk: {sizes.checkpoint / 1e6:,.1f} MB a checkpoint, {sum(needs.values()) / 1e6:,.1f} MB in all"
@@ -88,12 +88,6 @@ def dry_run(config: TrainConfig) -> str:
         )
         lines.append(f"  {engine:8}{state_gib:10.2f}{total_gib:30.2f}")
     return "\n".join(lines)
-
-
-def _describe_length(config: TrainConfig, progress: Progress) -> str:
-    if (end := last_step(config, progress.step, progress.tokens, config.batch_tokens)) is None:
-        return describe_budget(config)
-    return f"{end:,} steps, {progress.tokens + (end - progress.step) * config.batch_tokens:,} tokens"
 
 
 def _open_data(config: TrainConfig, tokenizer: Tokenizer) -> tuple[Mixture | None, str]:

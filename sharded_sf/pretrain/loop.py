@@ -5,13 +5,13 @@ import logging
 import math
 import sys
 from collections.abc import Iterator
-from itertools import chain, pairwise
+from itertools import chain, islice, pairwise
 from typing import Any
 
 import sharded_sf
 from sharded_sf.checkpoint.save import finish_saves
 from sharded_sf.pretrain import cluster
-from sharded_sf.pretrain.budget import describe_budget, last_step, tokens_in, within_budget
+from sharded_sf.pretrain.budget import describe_length, last_step
 from sharded_sf.pretrain.checkpoints import Checkpoints, Progress
 from sharded_sf.pretrain.config import TrainConfig
 from sharded_sf.pretrain.errors import ConfigError, DataError, DivergedError, TrainingError
@@ -57,15 +57,16 @@ def train(config: TrainConfig, observer: Observer | None = None) -> None:
         ledger = cluster.on_main(lambda: Ledger(folder))
         starts = cluster.on_main(lambda: candidates(folder, ledger))
         run = Run(config, accelerator)
-        log.info("Training %s; length: %s", run, describe_budget(config))
+        log.info("Training %s", run)
         checkpoints = Checkpoints(run, folder, ledger)
         progress = checkpoints.resume(starts)
         _require_saves_to_work(run, folder, ledger, checkpoints, progress)
-        end = last_step(config, progress.step, progress.tokens, config.batch_tokens)
+        run.last_step = last_step(config, progress)
+        log.info("Length of the run: %s", describe_length(config, progress))
         with _saving(), Exports(run, folder, ledger, checkpoints) as exports:
             checkpoints.rewind_folder(progress.step)
             exports.catch_up()
-            with Report(config, accelerator, progress.step, end) as report:
+            with Report(config, accelerator, progress.step, run.last_step) as report:
                 finished = _train_steps(run, progress, checkpoints, exports, report, stop, observer or Observer())
             checkpoints.wait()
             exports.wait()
@@ -121,20 +122,19 @@ def _train_steps(
         checkpoints.save(progress)
 
     batches = run.data.batches(progress.batch, progress.position)
-    remaining = chain(within_budget(batches, config, progress.step, progress.tokens), [None])
+    remaining = chain(islice(batches, None if run.last_step is None else run.last_step - progress.step), [None])
     try:
         for batch, upcoming in pairwise(remaining):
             assert batch is not None
-            tokens, is_last = tokens_in(batch, config), upcoming is None
-            run.last_step = last_step(config, progress.step, progress.tokens, tokens)
+            is_last = upcoming is None
             with cluster.watchdog(config.timeout_seconds):
                 flags = [bool(stop), checkpoints.is_overdue(), checkpoints.write_has_ended(), exports.has_ended()]
                 metrics, flags = run.step(progress.step + 1, batch.tokens, flags)
                 stopping, overdue, write_ended, export_ended = flags
-                progress.advance(batch, tokens, skipped="skipped" in metrics)
+                progress.advance(batch, batch.size, skipped="skipped" in metrics)
                 if (stopping or overdue) and not observer.may_stop_after(progress.step):
                     stopping = overdue = False
-                metrics |= {"batch": progress.batch, "tokens": progress.tokens, **speedometer.read(tokens)}
+                metrics |= {"batch": progress.batch, "tokens": progress.tokens, **speedometer.read(batch.size)}
                 leaves_a_model = is_last or (stopping and config.is_endless)
                 if leaves_a_model or _is_due(progress, config.validate_every):
                     metrics |= run.validate()

@@ -113,7 +113,7 @@ def room_needed(folder: OutputFolder, ledger: Ledger, progress: Progress, sizes:
     Where the end is not known, only the next milestone and the next export count.
     """
     config, step = folder.config, progress.step
-    end = last_step(config, step, progress.tokens, config.batch_tokens)
+    end = last_step(config, progress)
 
     def to_come(every: int | None) -> int:
         if every is None:

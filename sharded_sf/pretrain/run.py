@@ -36,7 +36,7 @@ class Run:
 
     def __init__(self, config: TrainConfig, accelerator: Accelerator) -> None:
         self.config = config
-        self.last_step = config.steps  # under a budget in tokens, the loop works it out before each step
+        self.last_step = config.steps  # under a budget in tokens, it is known only after the resume
         config.micro_batches(cluster.size())  # refuse a batch that does not divide before any slow work
         self.tokenizer = cluster.on_main(lambda: load_tokenizer(config.data))
         self.description = describe_model(config, self.tokenizer)

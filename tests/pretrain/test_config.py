@@ -35,6 +35,8 @@ def test_flags_change_a_file_one_key_at_a_time(tmp_path):
         ("keep_every: 150", "keep_every"),
         ("batch_tokens: 64000000000000", "batch_tokens .* is over the limit"),
         ("{steps: 5, tokens: 1000}", "steps or tokens"),
+        ("batch_schedule: [[9, 64000000000000]]", "over the limit"),
+        ("tokens: 1e30", "tokens is over the limit"),
         ("tokens: .inf", "tokens must be positive"),
         ("{steps: null, optimizer: {schedule: cosine}}", "needs to know the end"),
         ("export_dtype: bfloat16", "needs export_every"),

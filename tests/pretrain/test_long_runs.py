@@ -27,9 +27,10 @@ pytestmark = pytest.mark.usefixtures("unplotted")
 
 
 def test_a_budget_in_tokens_ends_at_the_first_step_that_reaches_it(shards, tmp_path):
-    cosine = {"optimizer.name": "AdamW", "optimizer.schedule": "cosine"}
+    cosine = {"optimizer.name": "AdamW", "optimizer.schedule": "cosine", "skip_batches": [[2, 2]]}
+    cosine["batch_schedule"] = [[6, 2 * 192]]
     train(tiny_config(tmp_path / "steps", shards, **cosine))
-    config = tiny_config(tmp_path / "tokens", shards, **cosine, steps=None, tokens="1e3")  # 5.2 batches
+    config = tiny_config(tmp_path / "tokens", shards, **cosine, steps=None, tokens="1.2e3")  # 4 × 192 + 1.1 × 384
     with pytest.raises(Interrupted):
         train(config, Faults(signal_after=2))
     for _ in range(2):
