@@ -73,7 +73,7 @@ class BareLoop(Observer):
         config = run.config
         self.model = build_model(config.model, run.description).to(DEVICE)
         apply_options(self.model, config.model)
-        self.optimizer = build_optimizer(self.model.parameters(), config)
+        self.optimizer = build_optimizer(self.model.named_parameters(), config)
         self.loss = torch.compile(summed_cross_entropy, dynamic=False, disable=not config.model.compile)
         # As in the trainer's files, one token in 257 ends a document.
         self.tokens = torch.randint(257, (max(config.batch_sizes) // config.context, config.context + 1), device=DEVICE)

@@ -83,6 +83,8 @@ def check_identity(
         if not changed:
             continue
         causes, remedy = list(changed.values()), "use another output_dir"
+        if aspect == "optimizer":
+            remedy = f"name the checkpoint with resume_from to change optimizer, or {remedy}"
         if aspect == "data":
             if config.new_phase:
                 return True

@@ -31,6 +31,7 @@ class Progress:
     batch: int = 0
     position: Any = None  # of the data, after that batch
     skipped_in_a_row: int = 0
+    optimizer_since: int = 0  # the step after which the present optimizer took the run over
 
     def advance(self, batch: Batch, tokens: int, *, skipped: bool) -> None:
         self.step += 1
@@ -119,10 +120,16 @@ class Checkpoints:
         progress, options, data_is_new = cluster.on_main(lambda: check_resume(path, self._identity, config))
 
         wanted = hyperparameters(run.optimizer)
-        sharded_sf.load_checkpoint(path, run.parallel.model, run.parallel.optimizer)
+        sharded_sf.load_checkpoint(
+            path, run.parallel.model, run.parallel.optimizer, change_method=_is_named(path, config)
+        )
         changed = changes.differences(options, changes.options_of(config))
         arguments = "; ".join(change for name, change in changed.items() if name.startswith("optimizer.kwargs."))
-        if arguments and (slot := missing_state(run.optimizer, config, run.parallel.device)):
+        if (
+            arguments
+            and "optimizer.name" not in changed
+            and (slot := missing_state(run.optimizer, config, run.parallel.device))
+        ):
             raise ConfigError(
                 f"the optimizer now needs the state {slot}, which {path} lacks ({arguments}): "
                 "change that back, or use another output_dir"
@@ -161,10 +168,18 @@ def check_resume(
 
     Returns its progress, the options that it was saved with, and whether the data is new.
     """
-    extra = _read_extra(path)
+    extra = sharded_sf.read_manifest(path).extra
+    if not isinstance(extra, dict) or "identity" not in extra:
+        if not _is_named(path, config):
+            raise ConfigError(f"{path} was not saved by this trainer: name it with resume_from to start a run from it")
+        log.info("%s was not saved by this trainer: its model and optimizer state start a new run, at step 0", path)
+        return Progress(), changes.options_of(config), False
+    extra = dict(extra)
     identity, options = extra.pop("identity"), extra.pop("options")
     extra.pop("written_by", None)
     progress = Progress(**extra)
+    if _is_named(path, config) and identity["optimizer"] != live_identity["optimizer"]:
+        identity, progress.optimizer_since = identity | {"optimizer": {}}, progress.step
     data_is_new = changes.check_identity(identity, live_identity, options, config)
     if config.tokens is not None:
         if progress.tokens > config.tokens != options.get("tokens"):  # a run's last batch may pass its own budget
@@ -179,11 +194,9 @@ def check_resume(
     return progress, options, data_is_new
 
 
-def _read_extra(path: Path) -> dict[str, Any]:
-    extra = sharded_sf.read_manifest(path).extra
-    if not isinstance(extra, dict) or "identity" not in extra:
-        raise ConfigError(f"{path} was not saved by this trainer: export it, and start with model.pretrained")
-    return dict(extra)
+def _is_named(path: Path, config: TrainConfig) -> bool:
+    """Only a checkpoint that `resume_from` names may be another optimizer's, or come from outside the trainer."""
+    return config.resume_from is not None and path.resolve() == Path(config.resume_from).resolve()
 
 
 def files_of(tokenizer: Any) -> dict[str, bytes]:

@@ -122,7 +122,7 @@ class OptimizerConfig:
     """The optimizer and its learning rate."""
 
     name: str = "RefinedSFAdamW"
-    """RefinedSFAdamW, AdamW, Sophia, SophiaGPlus, StableAdamW, or an import path."""
+    """RefinedSFAdamW, RefinedSFMuon, AdamW, Muon, Sophia, SophiaGPlus, StableAdamW, or an import path."""
     lr: float = 3e-3
     """The peak learning rate."""
     betas: tuple[float, ...] | None = None
@@ -131,14 +131,20 @@ class OptimizerConfig:
     """Applies to matrices. Norms and biases get none."""
     warmup_steps: int = 20
     """The length of the linear warm-up."""
-    schedule: Literal["constant", "cosine"] = "constant"
-    """What follows the warm-up. Schedule-Free wants constant; cosine falls to zero after the last step."""
+    schedule: Literal["constant", "cosine", "linear", "wsd"] = "constant"
+    """What follows the warm-up. Schedule-Free wants constant; the others fall to zero after the last step."""
+    decay_share: float = 0.2
+    """For wsd (warm-up, stable, decay): the share of the steps after the warm-up over which the rate falls linearly."""
+    elementwise: bool = False
+    """Declares that an outside optimizer treats each element by itself, so that it may step ZeRO's flat partitions."""
     kwargs: dict[str, Any] = field(default_factory=dict)
     """The optimizer's other arguments, such as decoupling_c and storage."""
 
     def __post_init__(self) -> None:
         require_values(self)
         _require_at_least(0, self, "lr", "weight_decay", "warmup_steps")
+        if not 0 < self.decay_share <= 1:
+            raise ConfigError(f"optimizer.decay_share must be above 0 and at most 1, not {self.decay_share}")
         for name in ("lr", "betas", "weight_decay", "warmup_steps"):
             if name in self.kwargs:
                 raise ConfigError(f"set optimizer.{name}, not optimizer.kwargs.{name}")
@@ -244,8 +250,8 @@ class TrainConfig:
             raise ConfigError(f"tokens is over the limit of {MAX_TOKENS:.0e}: for no budget, pass only --steps null")
         if self.tokens is not None and self.steps not in (None, TrainConfig.steps):
             raise ConfigError("give steps or tokens, not both: pass --steps null or --tokens null")
-        if self.is_endless and self.optimizer.schedule == "cosine":
-            raise ConfigError("a cosine schedule needs to know the end: set steps or tokens")
+        if self.is_endless and self.optimizer.schedule != "constant":
+            raise ConfigError(f"a {self.optimizer.schedule} schedule needs to know the end: set steps or tokens")
         if self.export_dtype and not self.export_every:
             raise ConfigError("export_dtype needs export_every; `sharded-sf export --dtype` casts any checkpoint")
 

@@ -61,7 +61,7 @@ def train(config: TrainConfig, observer: Observer | None = None) -> None:
         checkpoints = Checkpoints(run, folder, ledger)
         progress = checkpoints.resume(starts)
         _require_saves_to_work(run, folder, ledger, checkpoints, progress)
-        run.last_step = last_step(config, progress)
+        run.last_step, run.optimizer_since = last_step(config, progress), progress.optimizer_since
         log.info("Length of the run: %s", describe_length(config, progress))
         with _saving(), Exports(run, folder, ledger, checkpoints) as exports:
             checkpoints.rewind_folder(progress.step)

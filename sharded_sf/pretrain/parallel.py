@@ -23,7 +23,7 @@ from sharded_sf.pretrain import cluster
 from sharded_sf.pretrain.config import TrainConfig
 from sharded_sf.pretrain.errors import ConfigError
 from sharded_sf.pretrain.model import apply_options, blocks_of, build_model
-from sharded_sf.pretrain.optimizers import build_optimizer
+from sharded_sf.pretrain.optimizers import build_optimizer, require_elementwise
 
 _GRAPHS_FOR_A_SIZE = 8  # torch's own limit
 _REFUSED_SETTINGS = {
@@ -108,7 +108,7 @@ class Replicated(Parallel):
     def _build(self, description: Any) -> None:
         self.model = build_model(self.config.model, description).to(self.device)
         apply_options(self.model, self.config.model)
-        self.optimizer = build_optimizer(self.model.parameters(), self.config)
+        self.optimizer = build_optimizer(self.model.named_parameters(), self.config)
         if cluster.size() > 1:
             self.model = DistributedDataParallel(self.model)
             # DDP rearranges its buckets after one pass, and with them the order of its sums. A pass now
@@ -143,7 +143,7 @@ class FullySharded(Parallel):
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "DTensor random operators")
                 self.model.to_empty(device=self.device).initialize_weights()
-        self.optimizer = build_optimizer(self.model.parameters(), self.config)
+        self.optimizer = build_optimizer(self.model.named_parameters(), self.config)
 
     def _mesh(self) -> DeviceMesh:
         if os.environ.get("FSDP_VERSION", "2") != "2" or "WORLD_SIZE" not in os.environ:
@@ -191,7 +191,7 @@ class ZeRO(Parallel):
         self.accelerator.gradient_accumulation_steps = self.micro_batches
         model = build_model(self.config.model, description)
         apply_options(model, self.config.model)
-        optimizer = build_optimizer(model.parameters(), self.config)
+        optimizer = build_optimizer(model.named_parameters(), self.config)
         self.model, self.optimizer = self.accelerator.prepare(model, optimizer)
 
     def set_batch_tokens(self, tokens: int) -> None:
@@ -256,6 +256,8 @@ def accelerator_for(config: TrainConfig) -> Iterator[Accelerator]:
             )
         if accelerator.mixed_precision not in ("no", "bf16"):
             raise ConfigError(f"mixed_precision must be bf16 or no, not {accelerator.mixed_precision}")
+        if deepspeed and accelerator.state.deepspeed_plugin.zero_stage > 0:
+            require_elementwise(config)
         yield accelerator
     finally:
         accelerator.free_memory()

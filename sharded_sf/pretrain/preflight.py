@@ -37,7 +37,7 @@ class Rehearsal:
             torch.ones([min(side, _LONGEST_SIDE) for side in shape], device=device) for shape in largest.values()
         )
         self._numel = sum(weight.numel() for weight in self._model)
-        self.optimizer = build_optimizer(self._model.parameters(), config)
+        self.optimizer = build_optimizer(self._model.named_parameters(), config)
         if isinstance(self.optimizer, KernelOptimizer):
             sharded_sf.attach(self._model, self.optimizer)
         for weight in self._model:

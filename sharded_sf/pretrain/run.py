@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from accelerate import Accelerator
 
 import sharded_sf
-from sharded_sf.optim import RefinedSFAdamW, Sophia
+from sharded_sf.optim import ScheduleFree, Sophia
 from sharded_sf.optim.attach import engine_of
 from sharded_sf.optim.base import KernelOptimizer
 from sharded_sf.pretrain import cluster, masking
@@ -37,6 +37,7 @@ class Run:
     def __init__(self, config: TrainConfig, accelerator: Accelerator) -> None:
         self.config = config
         self.last_step = config.steps  # under a budget in tokens, it is known only after the resume
+        self.optimizer_since = 0  # the step after which this optimizer took the run over
         config.micro_batches(cluster.size())  # refuse a batch that does not divide before any slow work
         self.tokenizer = cluster.on_main(lambda: load_tokenizer(config.data))
         self.description = describe_model(config, self.tokenizer)
@@ -63,7 +64,7 @@ class Run:
     def step(self, step: int, tokens: np.ndarray, flags: list[bool]) -> tuple[dict[str, Any], list[bool]]:
         """Train on this rank's rows of a batch. Returns the metrics, and which flags any rank raised."""
         self._seed(step, cluster.rank())
-        lr = learning_rate(self.config, step, self.last_step)
+        lr = learning_rate(self.config, step, self.last_step, self.optimizer_since)
         for group in self.optimizer.param_groups:
             group["lr"] = lr
         batch = self._to_device(tokens)
@@ -78,7 +79,7 @@ class Run:
         metrics = {"step": step, "loss": losses / cluster.size(), "grad_norm": grad_norm, "lr": lr}
         if not math.isfinite(grad_norm):
             metrics["skipped"] = True
-        elif isinstance(self.optimizer, RefinedSFAdamW):
+        elif isinstance(self.optimizer, ScheduleFree):
             metrics["c"] = self.optimizer.averaging_weight
         return metrics, [count > 0 for count in raised]
 

@@ -1,6 +1,5 @@
 """A study's options."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -9,7 +8,7 @@ from operator import attrgetter
 from sharded_sf.pretrain.config import TrainConfig, require_values
 from sharded_sf.pretrain.errors import ConfigError
 from sharded_sf.pretrain.parsing import expand_home, parse_options
-from sharded_sf.study.variants import Variant, expand
+from sharded_sf.study.variants import Variant, check_rates, expand
 
 MAX_RUNS = 10_000
 
@@ -37,13 +36,15 @@ class Study:
     """Where the runs and the report go. Every rank must see it."""
     train: TrainConfig = field(default_factory=TrainConfig)
     optimizers: list[dict] = field(default_factory=list)
-    """What to compare. Each entry overrides train.optimizer, and may have a label and a grid."""
+    """What to compare. Each entry overrides train.optimizer, and may have a label, a grid, steps and learning_rates."""
     learning_rates: list[float] = field(default_factory=list)
     """The rates that every optimizer tries on the first seed. Its best goes on to the other seeds."""
     seeds: list[int] = field(default_factory=lambda: [0])
     """Each fixes the initial weights and the batches."""
     baseline: str | None = None
     """The label whose final loss the others try to reach. By default, the first AdamW, or else the first."""
+    targets: list[str] = field(default_factory=list)
+    """Further labels whose final losses the others try to reach."""
     statistics_every: int = 10
     """Measure the update after this many steps."""
     dry_run: bool = False
@@ -62,9 +63,7 @@ class Study:
             raise ConfigError("give learning_rates or train.optimizer.lr, not both")
         if not self.seeds or min(self.seeds) < 0 or len(set(self.seeds)) < len(self.seeds):
             raise ConfigError(f"seeds must be different numbers from 0 up, and at least one, not {self.seeds}")
-        rates = self.learning_rates
-        if len(set(rates)) < len(rates) or not all(0 < rate < math.inf for rate in rates):
-            raise ConfigError(f"learning_rates must be different positive numbers, not {rates}")
+        check_rates(self.learning_rates)
         # A cosine needs two successive updates, so no checkpoint may fall between those two steps.
         if self.statistics_every < 2 or self.train.save_every % self.statistics_every:
             raise ConfigError(
@@ -76,6 +75,10 @@ class Study:
         labels = [variant.label for variant in self.variants]
         if self.baseline not in (None, *labels):
             raise ConfigError(f"baseline {self.baseline!r} is none of the labels {labels}")
+        if unknown := [target for target in self.targets if target not in labels]:
+            raise ConfigError(f"the target {unknown[0]!r} is none of the labels {labels}")
+        if self.run_count > MAX_RUNS:
+            raise ConfigError("the study has too many runs: search fewer rates")
 
     @cached_property
     def variants(self) -> list[Variant]:
@@ -83,12 +86,12 @@ class Study:
             self.optimizers,
             self.train.optimizer,
             searched=bool(self.learning_rates),
-            limit=MAX_RUNS // self.runs_of_a_variant,
+            limit=MAX_RUNS // (max(1, len(self.learning_rates)) + len(self.seeds) - 1),
         )
 
     @property
-    def runs_of_a_variant(self) -> int:
-        return max(1, len(self.learning_rates)) + len(self.seeds) - 1
+    def run_count(self) -> int:
+        return sum(len(self.rates_of(variant)) + len(self.seeds) - 1 for variant in self.variants)
 
     @property
     def baseline_label(self) -> str:
@@ -96,10 +99,11 @@ class Study:
         return self.baseline or next(adamws, self.variants[0]).label
 
     def rates_of(self, variant: Variant) -> list[float]:
-        return sorted(self.learning_rates) or [variant.optimizer.lr]
+        return sorted(variant.learning_rates or self.learning_rates) or [variant.optimizer.lr]
 
     def run_config(self, variant: Variant, lr: float, seed: int) -> TrainConfig:
-        return replace(self.train, optimizer=replace(variant.optimizer, lr=lr), seed=seed, sample_tokens=0)
+        optimizer, steps = replace(variant.optimizer, lr=lr), variant.steps or self.train.steps
+        return replace(self.train, optimizer=optimizer, steps=steps, seed=seed, sample_tokens=0)
 
 
 def parse_study(argv: Sequence[str]) -> Study:

@@ -114,10 +114,10 @@ def vocabulary_size(conditions: dict[str, Any]) -> int:
     return conditions.get("model.text_config.vocab_size") or conditions["model.vocab_size"]
 
 
-def run_name(config: TrainConfig) -> str:
+def run_name(config: TrainConfig, own_steps: int | None = None) -> str:
     """A label is no part of it, so renaming an optimizer trains nothing again."""
     optimizer = config.optimizer
-    digest = fingerprint.of_value([asdict(optimizer), config.seed, _source_of(optimizer.name)])
+    digest = fingerprint.of_value([asdict(optimizer), config.seed, own_steps, _source_of(optimizer.name)])
     kind = re.split(r"\W", optimizer.name)[-1]
     return f"{kind}-lr{optimizer.lr:g}-seed{config.seed}-{digest}"
 

@@ -36,7 +36,7 @@ def write_plots(folder: Path, outcomes: Sequence[Outcome], baseline: Outcome) ->
     figures = {
         "final": finished and _final(finished, baseline),
         "grids": any(each.variant.settings[:-1] for each in finished) and _grids(outcomes, baseline),
-        "search": finished and len(baseline.search) > 1 and _search(panels),
+        "search": finished and any(len(each.search) > 1 for each in outcomes) and _search(panels),
         "training": finished and _losses(panels, "training loss, smoothed", {"loss": "-"}),
         "validation": finished and _losses(panels, "validation loss", {"val_loss": "-", "val_loss_at_y": "--"}),
         "updates": statistics and _updates(panels, statistics),
@@ -108,6 +108,7 @@ def _search(panels: Panels) -> Figure:
             if outcome.lr is not None:
                 axes.plot(outcome.lr, outcome.losses[0], "*", color=color, markersize=11)
         axes.set(xscale="log", xlabel="learning rate", ylabel=f"{_LOSS}, first seed")
+        rates = sorted({run.lr for each in series for run in each.outcome.search})
         axes.set_xticks(rates, [f"{rate:g}" for rate in rates])
         axes.minorticks_off()
     return figure
@@ -121,8 +122,12 @@ def _losses(panels: Panels, title: str, styles: dict[str, str]) -> Figure:
     for axes, series in _titled(all_axes, panels, "Schedule-Free at y" if has_y else None):
         for _, outcome, color in series:
             for name, style in styles.items():
-                curve = _smoothed(outcome.curve(name)) if name == "loss" else outcome.curve(name)
+                smooth = _smoothed if name == "loss" else dict
+                curve = smooth(outcome.curve(name))
                 _draw(axes, curve, color=color, linestyle=style)
+                if len(outcome.finals) > 1 and style == "-":
+                    low, high = (list(smooth(outcome.curve(name, over)).values()) for over in (min, max))
+                    axes.fill_between(list(curve), low, high, color=color, alpha=0.2, linewidth=0)
                 late += list(curve.values())[len(curve) // 5 :]
         axes.set(ylabel=title)
     # The first fifth of a run would squeeze all that differs into the bottom of the plot.

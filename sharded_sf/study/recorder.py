@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from sharded_sf.optim import RefinedSFAdamW
+from sharded_sf.optim import ScheduleFree
 from sharded_sf.pretrain.loop import Observer
 from sharded_sf.pretrain.run import Run
 from sharded_sf.study.statistics import Snapshot, UpdateMeter
@@ -30,7 +30,7 @@ class Recorder(Observer):
         self._prepare_after(step)
         if "val_loss" in metrics:
             metrics |= self._meter.size()
-            if isinstance(run.optimizer, RefinedSFAdamW):
+            if isinstance(run.optimizer, ScheduleFree):
                 metrics["val_loss_at_y"] = run.validate(averaged=False)["val_loss"]
 
     def may_stop_after(self, step: int) -> bool:

@@ -34,13 +34,15 @@ def write_report(study: Study, outcomes: Sequence[Outcome], conditions: dict[str
         "## Final validation loss",
         *_summary(outcomes, baseline),
         *picture("final"),
+        *_targets(study, outcomes),
         *_grids(outcomes),
         *picture("grids"),
         *_search(study, outcomes),
         *picture("search"),
         *_divergences(outcomes),
         "## Curves",
-        "Each is the mean over the seeds, at the best rate. Schedule-Free trains at y, and its result is x.",
+        "Each is the mean over the seeds at the best rate, in a band from the best seed to the worst. "
+        "Schedule-Free trains at y, and its result is x.",
         *picture("training"),
         *picture("validation"),
         *_updates(outcomes),
@@ -63,7 +65,8 @@ def as_text(text: str) -> str:
 
 def _scale(study: Study, outcomes: Sequence[Outcome], conditions: dict[str, Any]) -> str:
     train = study.train
-    last = next((run.records[-1] for each in outcomes for run in each.finals), {})
+    ends = (run.records[-1] for each in outcomes for run in each.finals)
+    last = max(ends, key=lambda record: record["step"], default={})
     steps, size = last.get("step", train.steps or 0), f" of {last['parameters']:,} parameters" if last else ""
     data = ", ".join(source.name or source.path or "Python's standard library" for source in train.data.mix)
     sequences = ", then ".join(f"{tokens // train.context:,}" for tokens in train.batch_sizes)
@@ -106,6 +109,27 @@ def _summary(outcomes: Sequence[Outcome], baseline: Outcome) -> Iterator[str]:
         yield _EDGE_NOTE.format("learning rate")
 
 
+def _targets(study: Study, outcomes: Sequence[Outcome]) -> Iterator[str]:
+    targets = [each for each in outcomes if each.label in (study.baseline_label, *study.targets) and each.finals]
+    if not study.targets or not targets:
+        return
+    rows = []
+    for outcome in outcomes:
+        cells = []
+        for target in targets:
+            tokens, needed = target.finals[0].records[-1]["tokens"], outcome.tokens_to_reach(target.mean or 0)
+            loss = outcome.curve("val_loss").get(tokens)
+            gap = "" if loss is None else f" ({loss - (target.mean or 0):+.3f})"
+            cells.append(("not reached" if needed is None else f"{needed / tokens:.2f}") + gap)
+        rows.append([as_text(outcome.label), *cells])
+    yield "## Tokens to each baseline's loss"
+    yield (
+        "The tokens needed to reach a baseline's mean final loss, as a share of that baseline's own. "
+        "In brackets, how much higher the loss is after as many tokens as the baseline had."
+    )
+    yield _table(["Optimizer", *(as_text(target.label) for target in targets)], rows)
+
+
 def _loss(outcome: Outcome) -> str:
     if outcome.mean is None:
         return "diverged"
@@ -132,15 +156,17 @@ def _grids(outcomes: Sequence[Outcome]) -> Iterator[str]:
 
 
 def _search(study: Study, outcomes: Sequence[Outcome]) -> Iterator[str]:
-    if len(study.learning_rates) < 2:
+    searched = [outcome for outcome in outcomes if len(outcome.search) > 1]
+    if not searched:
         return
-    rows = []
-    for outcome in outcomes:
+    rows, rates = [], sorted({run.lr for outcome in searched for run in outcome.search})
+    for outcome in searched:
         losses = {run.lr: _number(run.val_loss, ".4f", "diverged") for run in outcome.search}
-        rows.append([as_text(outcome.label), *(f"**{x}**" if lr == outcome.lr else x for lr, x in losses.items())])
+        cells = (f"**{losses[lr]}**" if lr == outcome.lr else losses.get(lr, _NOTHING) for lr in rates)
+        rows.append([as_text(outcome.label), *cells])
     yield "## Learning-rate search"
     yield f"The final loss on seed {study.seeds[0]}. The best rate, in bold, is the one that any other seeds use."
-    yield _table(["Optimizer", *(f"{run.lr:g}" for run in outcomes[0].search)], rows)
+    yield _table(["Optimizer", *(f"{lr:g}" for lr in rates)], rows)
 
 
 def _divergences(outcomes: Sequence[Outcome]) -> Iterator[str]:

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
@@ -123,11 +123,11 @@ class Outcome:
         """A key to sort by. A mean over the seeds that survived flatters, so it comes after the whole ones."""
         return self.seeds_diverged > 0, math.inf if self.mean is None else self.mean
 
-    def curve(self, name: str) -> Curve:
-        """The mean over the seeds, wherever all of them have a value."""
+    def curve(self, name: str, combine: Callable[[Iterable[float]], float] = fmean) -> Curve:
+        """The mean over the seeds, or another summary, wherever all of them have a value."""
         curves = [each.curve(name) for each in self.finals]
         shared = [tokens for tokens in curves[0] if all(tokens in curve for curve in curves)] if curves else []
-        return {tokens: fmean(curve[tokens] for curve in curves) for tokens in shared}
+        return {tokens: combine(curve[tokens] for curve in curves) for tokens in shared}
 
     def tokens_to_reach(self, loss: float) -> int | None:
         """Where the mean validation curve first falls to a loss, on a straight line between validations."""

@@ -13,6 +13,7 @@ from sharded_sf.pretrain.errors import ConfigError, DivergedError, TrainingError
 from sharded_sf.pretrain.loop import train
 from sharded_sf.pretrain.optimizers import build_optimizer
 from sharded_sf.pretrain.output import METRICS, OutputFolder
+from sharded_sf.pretrain.parallel import accelerator_for
 from sharded_sf.pretrain.report import read_metrics
 from sharded_sf.study import identity
 from sharded_sf.study.config import Study
@@ -45,19 +46,25 @@ def compare(study: Study) -> None:
 
 def _check_optimizer(study: Study, variant: Variant) -> None:
     """A misspelt setting of the last optimizer must not wait for the others to train."""
-    parameters = [torch.zeros(shape, requires_grad=True) for shape in ((2, 2), (2,))]
+    config = study.run_config(variant, study.rates_of(variant)[0], seed=0)
     try:
-        build_optimizer(parameters, study.run_config(variant, study.rates_of(variant)[0], seed=0))
+        build_optimizer(torch.nn.Linear(2, 2).named_parameters(), config)
+        with accelerator_for(config):
+            pass  # it refuses an optimizer that the engine would turn into another
     except ConfigError as error:
         raise ConfigError(f"{variant.label}: {error}") from None
 
 
 def _plan(study: Study) -> str:
     assert study.train.steps is not None
-    runs = len(study.variants) * study.runs_of_a_variant
-    lines = [f"{each.label}: lr {', '.join(f'{lr:g}' for lr in study.rates_of(each))}" for each in study.variants]
-    tokens = runs * study.train.tokens_in_steps(study.train.steps)
-    return "\n".join([*lines, f"{runs:,} runs of {study.train.steps:,} steps, {tokens:,} tokens in all"])
+    lines, tokens = [], 0
+    for variant in study.variants:
+        rates, steps = study.rates_of(variant), variant.steps or study.train.steps
+        lines.append(f"{variant.label}: lr {', '.join(f'{lr:g}' for lr in rates)}")
+        tokens += (len(rates) + len(study.seeds) - 1) * study.train.tokens_in_steps(steps)
+    most = max(variant.steps or study.train.steps for variant in study.variants)
+    length = f"{'up to ' if any(variant.steps for variant in study.variants) else ''}{most:,} steps"
+    return "\n".join([*lines, f"{study.run_count:,} runs of {length}, {tokens:,} tokens in all"])
 
 
 class _Runner:
@@ -73,7 +80,9 @@ class _Runner:
 
     def _result(self, variant: Variant, lr: float, seed: int) -> Result:
         config = self._study.run_config(variant, lr, seed)
-        folder = Path(self._study.output_dir, identity.RUNS, cluster.on_main(lambda: identity.run_name(config)))
+        folder = Path(
+            self._study.output_dir, identity.RUNS, cluster.on_main(lambda: identity.run_name(config, variant.steps))
+        )
         title = f"{variant.label}, lr {lr:g}, seed {seed}"
         was_done = cluster.on_main(lambda: _is_done(folder))
         if not was_done:

@@ -25,6 +25,8 @@ class Variant:
     family: str  # the label of its entry
     optimizer: OptimizerConfig
     point: dict[str, Any] = field(default_factory=dict)  # its place in the entry's grid
+    steps: int | None = None  # if it stops before the study's other runs, as a schedule tuned for that point does
+    learning_rates: tuple[float, ...] = ()  # its own search, in place of the study's
 
     @property
     def settings(self) -> list[str]:
@@ -65,8 +67,12 @@ def _variants_of(entry: dict[str, Any], shared: OptimizerConfig, searched: bool,
         raise ConfigError("its grid must give each setting a list of values, such as {beta1: [0.9, 0.95]}")
     if math.prod(map(len, grid.values())) > room:
         raise ConfigError("the study has too many runs: make its grids smaller")
-    if searched and "lr" in {*entry, *grid}:
-        raise ConfigError("it sets lr, but learning_rates gives every optimizer the same search")
+    steps, rates = entry.pop("steps", None), entry.pop("learning_rates", [])
+    if not (steps is None or (type(steps) is int and steps > 0)):
+        raise ConfigError(f"its steps must be a whole number above 0, not {steps!r}")
+    check_rates(rates)
+    if (searched or rates) and "lr" in {*entry, *grid}:
+        raise ConfigError("it sets lr, but learning_rates has its rate searched")
 
     own = _parse(asdict(shared) | entry)
     if twice := grid.keys() & {*entry, *(entry.get("kwargs") or ())}:
@@ -74,7 +80,13 @@ def _variants_of(entry: dict[str, Any], shared: OptimizerConfig, searched: bool,
     own.kwargs = shared.kwargs | own.kwargs
     for values in product(*grid.values()):
         point = dict(zip(grid, values, strict=True))
-        yield Variant(family, _at(point, own), point)
+        yield Variant(family, _at(point, own), point, steps, tuple(rates))
+
+
+def check_rates(rates: Any) -> None:
+    are_numbers = isinstance(rates, list) and all(type(rate) in (int, float) for rate in rates)
+    if not are_numbers or len(set(rates)) < len(rates) or not all(0 < rate < math.inf for rate in rates):
+        raise ConfigError(f"learning_rates must be different positive numbers, not {rates}")
 
 
 def _at(point: dict[str, Any], optimizer: OptimizerConfig) -> OptimizerConfig:
