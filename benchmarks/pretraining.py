@@ -109,7 +109,7 @@ class BesideBareLoop(BareLoop):
         self.step_count = step_count
 
     def on_step(self, run: Run, metrics: dict[str, Any]) -> None:
-        metrics["bare_seconds"] = once(lambda: self._step(run))
+        metrics["bare_seconds"] = once(lambda: self._step(run, run.config.batch_tokens))
         if run.config.is_endless and metrics["step"] == self.step_count - 1:
             signal.raise_signal(signal.SIGUSR1)
 

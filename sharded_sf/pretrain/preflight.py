@@ -69,7 +69,7 @@ class Rehearsal:
     def _save_in(self, place: Path, files: Mapping[str, bytes]) -> int:
         name, missing = cluster.on_main(lambda: (f".rehearsal-{secrets.token_hex(8)}", _missing_parts(place)))
         trial = _without(place, missing) / name
-        path = trial.joinpath(*missing)
+        path = trial.joinpath("save", *missing)  # so deep that nothing which watches for manifests takes it for one
         try:
             sharded_sf.save_checkpoint(path, self._model, self.optimizer, files=files)
             return cluster.on_main(lambda: sharded_sf.read_manifest(path).nbytes)

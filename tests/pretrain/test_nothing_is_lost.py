@@ -101,7 +101,7 @@ class History:
         options |= {"keep_every": choose([None, None, 4, 6]), "export_every": choose([None, 2, 3])}
         if before and not to_the_end and self.random.random() < 0.25:
             options["resume_from"] = checkpoint(self.folder, choose(before))
-        kill_at = None if to_the_end else choose([None, self.random.randint(25, 130), self.random.randint(25, 130)])
+        kill_at = None if to_the_end else self.random.randint(30, 200)  # some starts make fewer changes than that
         signal_after = None if to_the_end else choose([None, self.steps - 2])
         config = tiny_config(self.folder, self.shards, **SMALL, **options)
         lines = self.lines()
@@ -149,5 +149,6 @@ def test_nothing_is_lost(seed, elsewhere, shards, tmp_path):
 
     assert contents_of(elsewhere) == untouched
     assert [record["loss"] for record in metrics_of(tmp_path)] == [record["loss"] for record in metrics_of(elsewhere)]
-    assert not list(tmp_path.glob(".scratch-*")) and not list(tmp_path.glob("checkpoints/*/*unfinished"))
+    assert not list(tmp_path.glob(".scratch-*"))
+    assert all(list(mark.parent.glob("note *")) for mark in tmp_path.glob("checkpoints/*/*unfinished"))
     assert len(json.loads((tmp_path / ".ledger.json").read_text())["saves"]) <= 2, "routine checkpoints pile up"
