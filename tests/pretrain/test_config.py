@@ -86,12 +86,19 @@ def test_a_batch_that_does_not_divide_among_the_ranks_is_refused():
 
 
 @pytest.mark.parametrize(
-    ("schedule", "expected"), [("constant", [0.5, 1, 1, 1, 1]), ("cosine", [0.5, 1, 1, 0.75, 0.25])]
+    ("schedule", "expected"),
+    [
+        ("constant", [0.5, 1, 1, 1, 1]),
+        ("cosine", [0.5, 1, 1, 0.75, 0.25]),
+        ("linear", [0.5, 1, 1, 2 / 3, 1 / 3]),
+        ("wsd", [0.5, 1, 1, 1, 2 / 3]),
+    ],
 )
 def test_the_learning_rate(schedule, expected):
     options = {"steps": 5, "optimizer.lr": 1, "optimizer.warmup_steps": 2, "optimizer.schedule": schedule}
-    config = parse_config(flags(options))
+    config = parse_config(flags(options | {"optimizer.decay_share": 0.5}))
     assert [learning_rate(config, step, 5) for step in range(1, 6)] == pytest.approx(expected)
+    assert [learning_rate(config, step, 15, taken_over_at=10) for step in range(11, 16)] == pytest.approx(expected)
 
 
 def llama_parameters(width, inner, layers, key_value_width, embeddings):

@@ -64,6 +64,19 @@ def test_a_search_with_divergence_and_its_report(tmp_path, shards):
         assert Path(study.output_dir, "report", f"{name}.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_a_baseline_tuned_for_a_shorter_run_is_a_target(tmp_path, shards):
+    short = ADAMW | {"label": "short", "schedule": "linear", "steps": 3, "learning_rates": [1e-3, 3e-3]}
+    study = tiny_study(tmp_path, shards, optimizers=[ADAMW, short, SCHEDULE_FREE], targets=["short"], seeds=[0, 1])
+    compare(study)
+
+    runs = table(study, "runs", label="short")
+    assert [(run["lr"], run["seed"]) for run in runs] == [("0.001", "0"), ("0.003", "0"), ("0.003", "1")]
+    rates = [record["lr"] for record in read_metrics(Path(study.output_dir, "runs", runs[0]["folder"]))]
+    assert rates == pytest.approx([5e-4, 1e-3, 1e-3])
+    rows = report_of(study).split("## Tokens to each baseline's loss")[1].split("##")[0].splitlines()
+    assert "| short | not reached | 1.00 (+0.000) |" in rows
+
+
 def test_a_run_is_the_trainers_own_and_y_is_what_it_trains(tmp_path, shards, unreported):
     """With β1 = 0, y is z whatever C is, and with a huge C, x is z too."""
     grid = SCHEDULE_FREE | {"betas": [0, 0.99], "grid": {"decoupling_c": [1e9, 1]}}

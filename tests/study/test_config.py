@@ -51,7 +51,7 @@ def test_an_entry_overrides_the_shared_options_and_its_grid_multiplies(tmp_path)
         ({"optimizers": [ADAMW | {"grid": {"beta1": [0.5]}}]}, "needs betas"),
         ({"optimizers": [ADAMW | {"grid": {"eps": [1]}, "kwargs": {"eps": 2}}]}, "eps both in its grid and beside"),
         ({"optimizers": [ADAMW | {"grid": {name: list(range(30)) for name in "abcdef"}}]}, "too many runs"),
-        ({"optimizers": [ADAMW | {"lr": 0.1}], "learning_rates": [0.2]}, "the same search"),
+        ({"optimizers": [ADAMW | {"lr": 0.1}], "learning_rates": [0.2]}, "has its rate searched"),
         ({"train": {"optimizer.lr": 0.1}, "learning_rates": [0.2]}, "not both"),
         ({"train": {"seed": 3}}, "set seeds"),
         ({"title": None}, "title needs a value"),

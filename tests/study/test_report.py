@@ -103,7 +103,7 @@ def test_a_study_in_which_everything_diverged_still_has_a_report(tmp_path):
     [(4.85203, [], "uniform guess"), (3.0, [2, 3], "last steps"), (3.0, [1, 3], None), (4.9, [], None)],
 )
 def test_a_run_that_blew_up_below_its_initial_loss_has_diverged(tmp_path, final, skipped, cause):
-    records = [{"initial_val_loss": 5.0, "val_loss": final, "skipped": step in skipped} for step in (1, 2, 3)]
+    records = [{"step": n, "initial_val_loss": 5.0, "val_loss": final, "skipped": n in skipped} for n in (1, 2, 3)]
     (tmp_path / "metrics.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
     saved = {"optimizer": {"lr": 1}, "seed": 0, "val_loss": final, "divergence": None}
     (tmp_path / "result.json").write_text(json.dumps(saved))
