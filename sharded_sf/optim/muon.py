@@ -20,7 +20,7 @@ from sharded_sf.rules import adam, muon
 
 
 class RefinedSFMuon(ScheduleFree, MatrixOptimizer):
-    """Refined Schedule-Free Muon. It is used as `RefinedSFAdamW` is, and needs fewer tokens to a given loss.
+    """Refined Schedule-Free Muon. It is used as `RefinedSFAdamW` is.
 
     Hidden matrices move along their orthogonalised momentum. Embeddings, the output layer and vectors take Adam's
     direction, at the same rate. `roles()` shows which is which, and a group's `"matrix": True` or `False` overrides it.
