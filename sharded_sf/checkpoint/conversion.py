@@ -72,10 +72,11 @@ class Conversion:
     ) -> tuple[dict[str, str], dict[str, Any]]:
         info = self._saved.tensors[name]
         old_method = self._saved.owner_of(info).method
-        if owner.method not in _MOMENTS or old_method not in _MOMENTS or group.get("amsgrad"):
-            raise _impossible(old_method, owner.method, f"only {', '.join(_MOMENTS)} keep the same second moment")
+        method = f"{owner.method} with amsgrad" if group.get("amsgrad") else owner.method
+        if obstacle := _obstacle(name, info, old_method, method, is_matrix=is_matrix):
+            raise CheckpointError(f"{obstacle}. load_weights() starts afresh")
         if not is_matrix:
-            self._v_scales[name] = self._bias_ratio(info, group, old_method, owner.method, name)
+            self._v_scales[name] = self._bias_ratio(info, group)
         moments = [MOMENTUM] if is_matrix else [slot for slot in _MOMENTS[owner.method] if slot]
         points = ["weight"] if owner.storage == "plain" else ["z", "x"]
         slots = dict.fromkeys(points + moments, "float64" if info.model_dtype == "float64" else "float32")
@@ -84,10 +85,8 @@ class Conversion:
         is_torchs = owner.method == "AdamW"
         return slots, {"step": float(info.step), "step.dtype": "float32"} if is_torchs else {"step": info.step}
 
-    def _bias_ratio(self, info: TensorInfo, group: dict[str, Any], old: str, new: str, name: str) -> float:
+    def _bias_ratio(self, info: TensorInfo, group: dict[str, Any]) -> float:
         """What keeps v̂ = v / (1 − β2ᵗ) as it is when β2 changes."""
-        if _MOMENTS[old].second not in info.slots:
-            raise _impossible(old, new, f"{name} was trained as a matrix, and so has no second moment")
         new_beta = float(group["betas"][1])
         old_beta = self._saved.groups[info.group or 0].get("betas", (None, new_beta))[1]
         return (1 - new_beta**info.step) / (1 - old_beta**info.step)
@@ -101,5 +100,20 @@ def changes_method(live: LiveRun, saved: Manifest, sources: Sources) -> bool:
     return False
 
 
-def _impossible(old: str, new: str, reason: str) -> CheckpointError:
-    return CheckpointError(f"the state of {old} cannot become that of {new}: {reason}. load_weights() starts afresh")
+def obstacle_to_change(saved: Manifest, method: str) -> str | None:
+    """Why a checkpoint cannot go on under a method, as far as its manifest tells."""
+    for name, info in saved.tensors.items():
+        old = saved.owner_of(info).method if info.group is not None and info.step else method
+        if old != method and (obstacle := _obstacle(name, info, old, method, is_matrix=method.endswith("Muon"))):
+            return obstacle
+    return None
+
+
+def _obstacle(name: str, info: TensorInfo, old: str, new: str, *, is_matrix: bool) -> str | None:
+    if old not in _MOMENTS or new not in _MOMENTS:
+        reason = f"only {', '.join(_MOMENTS)} keep the same second moment"
+    elif not is_matrix and _MOMENTS[old].second not in info.slots:
+        reason = f"{name} was trained as a matrix, and so has no second moment"
+    else:
+        return None
+    return f"the state of {old} cannot become that of {new}: {reason}"

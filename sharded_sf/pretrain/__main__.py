@@ -9,17 +9,9 @@ def main() -> None:
         config = parse_config()
         # Imported only now: --help is quick, and a signal during the slow imports is already handled.
         from sharded_sf.pretrain import cluster
+        from sharded_sf.pretrain.loop import train
 
-        if config.dry_run:
-            from sharded_sf.pretrain.dry_run import dry_run
-
-            report = dry_run(config)
-            if cluster.rank() == 0:
-                print(report)
-        else:
-            from sharded_sf.pretrain.loop import train
-
-            train(config)
+        train(config)
         cluster.leave()
 
 

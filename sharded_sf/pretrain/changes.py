@@ -1,6 +1,7 @@
 """What has changed between a checkpoint's run and the one that resumes it."""
 
 import json
+import os
 from dataclasses import asdict
 from typing import Any, Protocol
 
@@ -69,7 +70,15 @@ def default_options() -> Settings:
 
 def changes_course(saved_options: Settings, config: TrainConfig) -> bool:
     changed = differences(default_options() | saved_options, options_of(config))
+    if goes_back_to_the_same(saved_options, config):
+        changed.pop("resume_from", None)
     return any(name.startswith(_COURSE) for name in changed)
+
+
+def goes_back_to_the_same(saved_options: Settings, config: TrainConfig) -> bool:
+    """Whether `resume_from` names what it named then, however it is spelt."""
+    saved, live = saved_options.get("resume_from"), config.resume_from
+    return bool(saved and live) and os.path.realpath(str(saved)) == os.path.realpath(str(live))
 
 
 def check_identity(

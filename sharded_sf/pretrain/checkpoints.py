@@ -11,7 +11,7 @@ from typing import Any
 import sharded_sf
 from sharded_sf.checkpoint.ranks import Ranks
 from sharded_sf.checkpoint.save import PendingSave
-from sharded_sf.pretrain import changes, cluster
+from sharded_sf.pretrain import changes, cluster, handover
 from sharded_sf.pretrain.config import TrainConfig
 from sharded_sf.pretrain.data.batches import Batch
 from sharded_sf.pretrain.errors import ConfigError, TrainingError
@@ -117,7 +117,7 @@ class Checkpoints:
 
     def _load(self, path: Path) -> Progress:
         run, config = self._run, self._config
-        progress, options, data_is_new = cluster.on_main(lambda: check_resume(path, self._identity, config))
+        progress, options, data_is_new = cluster.on_main(lambda: check_resume(path, run, self._identity))
 
         wanted = hyperparameters(run.optimizer)
         sharded_sf.load_checkpoint(
@@ -162,16 +162,20 @@ def first_usable(candidates: list[Path], load: Callable[[Path], Progress]) -> tu
 
 
 def check_resume(
-    path: Path, live_identity: dict[str, changes.Settings], config: TrainConfig
+    path: Path, run: changes.Subject, live_identity: dict[str, changes.Settings]
 ) -> tuple[Progress, changes.Settings, bool]:
-    """Refuse a checkpoint that these options cannot go on from. Only its manifest is read.
+    """Refuse a checkpoint that these options cannot go on from. Its tensors are not read.
 
     Returns its progress, the options that it was saved with, and whether the data is new.
     """
-    extra = sharded_sf.read_manifest(path).extra
+    manifest, config = sharded_sf.read_manifest(path), run.config
+    if _is_named(path, config):
+        handover.require_usable_state(path, manifest, run.optimizer)
+    extra = manifest.extra
     if not isinstance(extra, dict) or "identity" not in extra:
         if not _is_named(path, config):
             raise ConfigError(f"{path} was not saved by this trainer: name it with resume_from to start a run from it")
+        handover.require_same_settings(path, manifest, run.description)
         log.info("%s was not saved by this trainer: its model and optimizer state start a new run, at step 0", path)
         return Progress(), changes.options_of(config), False
     extra = dict(extra)

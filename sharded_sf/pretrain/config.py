@@ -188,7 +188,7 @@ class TrainConfig:
     keep_last: int = 3
     """How many of the newest checkpoints to keep."""
     keep_every: int | None = None
-    """Also keep for good the checkpoints whose step is a multiple of this."""
+    """Also keep for good the checkpoints whose step is a multiple of this, itself a multiple of save_every."""
     export_every: int | None = None
     """Write x alone to exports/ after this many steps, for evaluation jobs. Exports are never deleted."""
     export_dtype: Literal["float32", "bfloat16"] | None = None

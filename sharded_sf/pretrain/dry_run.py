@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from sharded_sf.pretrain import changes, cluster
+from sharded_sf.format.manifest import read_manifest
+from sharded_sf.pretrain import changes, cluster, handover
 from sharded_sf.pretrain.budget import describe_length, last_step
 from sharded_sf.pretrain.checkpoints import Progress, check_resume, files_of, first_usable
 from sharded_sf.pretrain.config import TrainConfig
@@ -100,7 +101,8 @@ def _resume(run: _UnbuiltRun, starts: list[Path]) -> tuple[Path | None, Progress
     """Check the manifest of the checkpoint that the run would go on from. Its tensors are not read."""
 
     def check(path: Path) -> Progress:
-        progress, _, data_is_new = check_resume(path, changes.identity_of(run), run.config)
+        progress, _, data_is_new = check_resume(path, run, changes.identity_of(run))
+        handover.require_same_shapes(path, read_manifest(path), run.description)
         return replace(progress, position=None) if data_is_new else progress
 
     return first_usable(starts, check)

@@ -27,6 +27,7 @@ from sharded_sf.pretrain.output import OutputFolder, step_name, steps_in
 log = logging.getLogger(__name__)
 
 LEDGER = ".ledger.json"
+KEEP = "KEEP.txt"
 VERSION = 1
 SPIKE_FACTOR = 1.5  # a loss this many times an earlier checkpoint's is no reason to give that one up
 
@@ -104,6 +105,18 @@ class Ledger:
                 log.info("The checkpoints that are here already were not recorded as routine, so they will stay")
         if not _same_place(source, self._folder.checkpoint(step)):
             self.record.saves = []  # what follows does not descend from them, so it cannot stand in for them
+            if written_by(manifest):
+                self._ask_to_keep(source)
+
+    def _ask_to_keep(self, source: Path) -> None:
+        """The run that wrote a checkpoint may go on, and never deletes one that holds a file of someone else's."""
+        try:
+            with (source / KEEP).open("a", encoding="utf-8") as note:
+                print(
+                    f"The run in {self._folder.path.resolve()} began here. This file keeps the checkpoint.", file=note
+                )
+        except OSError as error:
+            log.warning("The run that wrote %s may delete it, because it cannot be marked: %s", source, error)
 
     def _is_milestone(self, step: int) -> bool:
         config = self._folder.config
@@ -118,6 +131,7 @@ class Ledger:
             self.record.saves = [*(each for each in self.record.saves if each.step != step), save]
             self._write()
             make_folder(path)
+            self._folder.sign_checkpoints()
             (path / self._unfinished_mark).touch()
         return {"run": self.record.run, "token": save.token}
 
@@ -155,13 +169,13 @@ class Ledger:
             return []
         newest_good, best = max(losses), min(losses, key=losses.__getitem__)
         needed = {*self.record.owed_exports, best if losses[newest_good] > SPIKE_FACTOR * losses[best] else None}
-        links = [path for parent in (folder.path, folder.checkpoints) for path in parent.iterdir() if path.is_symlink()]
+        linked = _targets_of_links_in(folder.path) | _targets_of_links_in(folder.checkpoints)
         return [
             save
             for save in saves[: -folder.config.keep_last]
             if save.step < newest_good
             and save.step not in needed
-            and not any(_same_place(link, folder.checkpoint(save.step)) for link in links)
+            and not any(target.is_relative_to(folder.checkpoint(save.step).resolve()) for target in linked)
         ]
 
     def _files_of(self, save: Save) -> set[str] | None:
@@ -269,6 +283,12 @@ def _read_record(path: Path) -> Record | None:
         return record if record.version == VERSION and re.fullmatch("[0-9a-f]{16}", record.run) else None
     except (CheckpointError, TypeError):
         return None
+
+
+def _targets_of_links_in(folder: Path) -> set[Path]:
+    # os.walk passes over a folder that vanishes meanwhile, as an export's draft does.
+    paths = (Path(parent, name) for parent, folders, files in os.walk(folder) for name in (*folders, *files))
+    return {Path(os.path.realpath(path)) for path in paths if os.path.islink(path)}  # noqa: PTH114 - it never raises
 
 
 def _same_place(one: Path, other: Path) -> bool:

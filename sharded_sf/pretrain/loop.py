@@ -14,6 +14,7 @@ from sharded_sf.pretrain import cluster
 from sharded_sf.pretrain.budget import describe_length, last_step
 from sharded_sf.pretrain.checkpoints import Checkpoints, Progress
 from sharded_sf.pretrain.config import TrainConfig
+from sharded_sf.pretrain.dry_run import dry_run
 from sharded_sf.pretrain.errors import ConfigError, DataError, DivergedError, TrainingError
 from sharded_sf.pretrain.exports import Exports
 from sharded_sf.pretrain.ledger import Ledger
@@ -48,8 +49,13 @@ def train(config: TrainConfig, observer: Observer | None = None) -> None:
 
     Every rank calls this, as often as it likes. A run that stops early raises `Interrupted`, or a
     `TrainingError` such as `DivergedError`, on every rank. A run with no budget exports x when it is
-    stopped, and then raises `Interrupted`.
+    stopped, and then raises `Interrupted`. With `config.dry_run`, it only checks and prints.
     """
+    if config.dry_run:
+        plan = dry_run(config)
+        if cluster.rank() == 0:
+            print(plan)
+        return
     stop = StopRequest(config.time_limit_minutes)
     cluster.join(config.timeout_seconds)
     folder = OutputFolder(config)

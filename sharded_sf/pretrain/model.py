@@ -155,12 +155,15 @@ def apply_options(model: Any, options: ModelConfig) -> None:
             module.compile(dynamic=False)
 
 
+def settings_of(description: Any) -> dict[str, Any]:
+    incidental = ("_name_or_path", "architectures", "dtype", "transformers_version", "use_cache")
+    return {key: value for key, value in description.to_dict().items() if key not in incidental}
+
+
 def identify_model(model: ModelConfig, description: Any) -> dict[str, Any]:
     """What makes this model another one: its settings and its first weights, but not where they lie."""
-    incidental = ("_name_or_path", "architectures", "dtype", "transformers_version", "use_cache")
-    settings = {key: value for key, value in description.to_dict().items() if key not in incidental}
     weights = "random"
     if model.pretrained:
         folder = Path(cached_file(model.name, "config.json")).parent
         weights = fingerprint.of_files(sorted(folder.glob("*.safetensors")) or sorted(folder.glob("*.bin")))
-    return {**settings, "initial weights": weights}
+    return {**settings_of(description), "initial weights": weights}

@@ -56,6 +56,7 @@ class OutputFolder:
         self.metrics = self.path / METRICS
         self.plot = self.path / "loss.png"
         self._lock_file = self.path / ".lock"
+        self._signature = self.checkpoints / ".output_dir"
 
     def checkpoint(self, step: int) -> Path:
         return self.checkpoints / step_name(step)
@@ -75,6 +76,22 @@ class OutputFolder:
         if self._lock_file.is_file():
             with writing_to(self.path, ConfigError), self._lock_file.open("a") as file:
                 self._lock(file, patience=0)
+
+    def sign_checkpoints(self) -> None:
+        """Say whose folder of checkpoints this is. A copy of the run, if that folder is a link, would share it."""
+        place = os.fsencode(self.path.resolve())
+        if not self._signature.is_file() or self._signature.read_bytes() != place:
+            self._signature.unlink(missing_ok=True)  # in a copy made of hard links, it is the original's file too
+            self._signature.write_bytes(place)
+
+    def require_own_checkpoints(self) -> None:
+        with contextlib.suppress(OSError, ValueError):  # nobody has signed, or the signer has moved
+            signer = Path(os.fsdecode(self._signature.read_bytes()))
+            if not signer.samefile(self.path) and (signer / self.checkpoints.name).samefile(self.checkpoints):
+                raise ConfigError(
+                    f"{self.checkpoints} is also the folder of checkpoints of the run in {signer}: give this run one "
+                    "of its own, and go on from the other's checkpoint with resume_from"
+                )
 
     def _claim(self, held: contextlib.ExitStack) -> None:
         with writing_to(f"output_dir {self.path}", ConfigError):

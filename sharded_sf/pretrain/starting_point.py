@@ -40,6 +40,7 @@ class _Checkpoint:
 def candidates(folder: OutputFolder, ledger: Ledger) -> list[Path]:
     """List the checkpoints to try, the best first. With none, the run starts from step 0."""
     config = folder.config
+    folder.require_own_checkpoints()
     paths = (folder.checkpoint(step) for step in reversed(steps_in(folder.checkpoints)))
     taken = [path for path in paths if is_taken(path) and not ledger.is_unfinished(path)]
     readable, damaged = _read(taken)
@@ -100,7 +101,7 @@ def _checked_resume_from(
         any(path.resolve().is_relative_to(home) for home in homes)
         or source.save_id in {ledger.record.origin, *(each.save_id for each in own)}
         or source.run in {ledger.record.run, *(each.run for each in own if each.run)}
-        or any(each.options.get("resume_from") == folder.config.resume_from for each in own)
+        or any(changes.goes_back_to_the_same(each.options, folder.config) for each in own)
     )
     has_history = any(record["step"] <= source.step for record in records_in(folder.metrics))
     if not belongs_here and (has_checkpoints or has_history or is_taken(folder.model)):

@@ -192,6 +192,40 @@ def test_checkpoints_may_be_a_link_to_another_disk(run, shards, tmp_path):
     sharded_sf.verify_checkpoint(tmp_path / "disk/abandoned/1/step-00000006")
 
 
+def test_a_copy_that_shares_the_linked_checkpoints_is_refused_and_a_moved_run_goes_on(run, shards, tmp_path):
+    train(tiny_config(run, shards, steps=8))
+    (run / "checkpoints").symlink_to((run / "checkpoints").rename(tmp_path / "disk"))
+    assert_refused(tiny_config(shutil.copytree(run, tmp_path / "copy", symlinks=True), shards, steps=14), "also the")
+    assert checkpoint_steps(run) == [4, 6, 8]
+    train(tiny_config(run.rename(tmp_path / "moved"), shards, steps=10))
+    assert checkpoint_steps(tmp_path / "moved") == [6, 8, 10]
+
+
+def test_a_checkpoint_that_a_branch_began_at_or_a_deep_link_leads_to_stays(run, shards, tmp_path):
+    train(tiny_config(tmp_path / "branch", shards, resume_from=checkpoint(run, 2)))
+    (run / "picks").mkdir()
+    (run / "picks/best.json").symlink_to("../checkpoints/step-00000004/manifest.json")
+    train(tiny_config(run, shards, steps=10, keep_last=1))
+    assert checkpoint_steps(run) == [2, 4, 10]
+    sharded_sf.verify_checkpoint(checkpoint(run, 2))
+
+
+def test_another_spelling_of_resume_from_does_not_go_back_again(run, shards, monkeypatch):
+    train(tiny_config(run, shards, steps=8, resume_from=checkpoint(run, 4)))
+    before = contents_of(run / "abandoned")
+    monkeypatch.chdir(run)
+    train(tiny_config(run, shards, steps=10, resume_from="checkpoints/step-00000004/"))
+    assert before.items() <= contents_of(run / "abandoned").items()
+    assert not list(run.glob("abandoned/*/step-00000008"))
+
+
+def test_a_dry_run_from_python_only_prints(run, shards, capsys):
+    before = contents_of(run)
+    train(tiny_config(run, shards, steps=12, keep_last=1, dry_run=True))
+    assert "Start: step 6" in capsys.readouterr().out
+    assert contents_of(run) == before
+
+
 def released_config(folder, **changes):
     """The options with which commit a21aa34 wrote `released_run`, with steps 4 and keep_every 2."""
     for name, count in ("a", 4000), ("b", 200):

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 
+import sharded_sf
 from sharded_sf.pretrain import cluster
 from sharded_sf.pretrain.dry_run import dry_run
 from sharded_sf.pretrain.errors import ConfigError
@@ -13,6 +14,7 @@ from sharded_sf.pretrain.output import ROOM_FOR_LOGS
 from tests.pretrain.support import checkpoint, checkpoint_steps, contents_of, tiny_config
 
 pytestmark = pytest.mark.usefixtures("unplotted")
+JSON = shutil.ignore_patterns("*.json")
 
 
 class NeverSteps(Observer):
@@ -46,6 +48,27 @@ def test_a_folder_that_cannot_be_made_is_refused(name, shards, tmp_path):
         (tmp_path / file).write_text("mine")
     (tmp_path / "dangling").symlink_to("unmounted/disk")
     assert_both_refuse(tiny_config(tmp_path / name, shards), "output_dir")
+
+
+@pytest.mark.parametrize(("old", "new", "cause"), [("Muon", "AdamW", "as a matrix"), ("AdamW", "Sophia", "only AdamW")])
+def test_a_change_of_optimizer_that_would_lack_state_is_refused(old, new, cause, shards, tmp_path):
+    train(tiny_config(tmp_path, shards, steps=2, optimizer__name=old))
+    config = tiny_config(tmp_path, shards, optimizer__name=new, resume_from=checkpoint(tmp_path, 2))
+    assert_both_refuse(config, f"{cause}.*--model.pretrained true")
+
+
+def test_an_imported_checkpoint_of_another_model_is_refused(pretrained, shards, tmp_path):
+    sharded_sf.import_checkpoint(pretrained["model.name"], tmp_path / "imported")
+    options = {"model.name": tmp_path / "imported", "resume_from": tmp_path / "imported"}
+    assert "Start: step 0" in dry_run(tiny_config(tmp_path / "run", shards, **options))
+    other = tiny_config(tmp_path / "run", shards, **options, model__config__hidden_act="relu")
+    assert_both_refuse(other, r"not the checkpoint's \(hidden_act: silu -> relu\)")
+
+    sharded_sf.import_checkpoint(
+        shutil.copytree(pretrained["model.name"], tmp_path / "bare", ignore=JSON), tmp_path / "b"
+    )
+    with pytest.raises(ConfigError, match=r"embed_tokens.weight is \(\d+, 16\) in the model, and \(257, 16\)"):
+        dry_run(tiny_config(tmp_path / "run", shards, resume_from=tmp_path / "b"))
 
 
 def test_a_dry_run_finds_what_a_resume_would_and_changes_nothing(shards, tmp_path):

@@ -64,7 +64,7 @@ def _has_dataset_card(path: str) -> bool:
 def find_files(pattern: str) -> list[Path]:
     """The data files that a path, a folder or a glob names, in order of their names."""
     files, left_out = _search(pattern)
-    if left_out:
+    if left_out := [path for path in left_out if path.suffix != ".idx"]:  # Megatron's index is read with its tokens
         log.warning("Left out of %s, as hidden, no data or linked twice: %s", pattern, _listed(left_out))
     return files
 
