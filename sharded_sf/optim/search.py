@@ -23,18 +23,21 @@ class _GlobalHook:
     def __init__(self) -> None:
         self.searches: list[ModelSearch] = []
         self.needs_eager = False  # whether some search must hear of a module before that computes
+        self.lacks_a_model = False  # whether some search has weights left to account for
         self._handle: Any = None
 
     def add(self, search: "ModelSearch") -> None:
         # torch warns that a global hook is called once more for a compiled model, which is harmless here.
         warnings.filterwarnings("ignore", r"Using `torch.compile\(module\)` when there are global hooks")
         self.searches.append(search)
+        self.lacks_a_model = True
         self._unregister()  # a new registration makes torch.compile trace again, for this search to see
         self._handle = register_module_forward_pre_hook(self._before_forward)
 
     def tidy(self) -> None:
         self.searches = [search for search in self.searches if search.is_on and search.has_purpose()]
         self.needs_eager = any(search.needs_eager for search in self.searches)
+        self.lacks_a_model = any(not search.awaits_only_deepspeed for search in self.searches)
         if not self.searches:
             self._unregister()
 
@@ -44,15 +47,16 @@ class _GlobalHook:
             self._handle = None
 
     def _before_forward(self, module: Module, args: tuple[Any, ...]) -> None:
-        if torch.compiler.is_compiling() and not self.needs_eager:
-            _note_while_tracing(module)
-        else:
+        if self.needs_eager or not torch.compiler.is_compiling():
             self._report(module, args)
+        elif self.lacks_a_model:  # a note ties the graph to this very module, so that each block would compile its own
+            _note_while_tracing(module)
 
     @torch.compiler.disable(reason="after a load, call sharded_sf.attach(model, optimizer) before a full graph runs")
     def _report(self, module: Module, args: tuple[Any, ...]) -> None:
         for search in self.searches:
             search.judge(module, args)
+            search.stop_before_compiled_training(module)
         self.tidy()
 
 
@@ -67,6 +71,11 @@ def _note_while_tracing(module: Module) -> bool:
     return True
 
 
+def _is_compiled(module: Module) -> bool:
+    """By `module.compile()` or `torch.compile(module)`. Without these private names, blocks compile once more."""
+    return getattr(module, "_compiled_call_impl", None) is not None or hasattr(module, "_orig_mod")
+
+
 class ModelSearch:
     """While it is on, it tells the optimizer of each outermost module that holds one of its trainable weights.
 
@@ -79,7 +88,7 @@ class ModelSearch:
 
     def __init__(self, optimizer: Any) -> None:
         self.given = WeakIdKeyDictionary()
-        self.is_on = self.needs_eager = self._has_news = False
+        self.is_on = self.needs_eager = self.awaits_only_deepspeed = self._has_news = False
         self.traced: list[weakref.ref[Module]] = []
         self.optimizer, self._optimizer_name = weakref.ref(optimizer), type(optimizer).__name__
         self._judged, self._called_weights = WeakIdKeyDictionary(), WeakIdKeyDictionary()
@@ -87,7 +96,7 @@ class ModelSearch:
 
     def start(self) -> None:
         if not self.is_on:
-            self.is_on = True
+            self.is_on, self.awaits_only_deepspeed = True, False
             self._judged.clear()
             _HOOK.add(self)
 
@@ -121,7 +130,17 @@ class ModelSearch:
     def finish_with(self, model: Module) -> None:
         """Stop, now that all the weights are accounted for. A bare model may yet be wrapped by DeepSpeed, though."""
         engine = getattr(self.optimizer(), "engine", None)
-        if not ("deepspeed" in sys.modules and engine and model is engine.module and not engine.sharded):
+        if "deepspeed" in sys.modules and engine and model is engine.module and not engine.sharded:
+            self.awaits_only_deepspeed = True
+            _HOOK.tidy()
+        else:
+            self.stop()
+
+    def stop_before_compiled_training(self, module: Module) -> None:
+        """Blocks that were compiled under the global hook would compile again once it is gone."""
+        engine = getattr(self.optimizer(), "engine", None)
+        is_trained_bare = self.awaits_only_deepspeed and engine and module is engine.module and torch.is_grad_enabled()
+        if is_trained_bare and any(map(_is_compiled, module.modules())):
             self.stop()
 
     def review_at_step(self) -> bool:

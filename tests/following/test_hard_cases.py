@@ -1,6 +1,7 @@
 """Weights that are used, written or read past the forward hooks: each gets x, or an error that names the fix."""
 
 import copy
+import importlib
 import pickle
 
 import pytest
@@ -188,3 +189,37 @@ def test_a_compiled_function_that_calls_only_a_part():
     with torch.no_grad():
         torch.compile(lambda inputs: model.encoder(inputs) + 1, backend="eager")(model.eval() and INPUTS)
     assert shown(model) == "x"
+
+
+@pytest.mark.parametrize(("how", "count"), [("in place", 1), ("wrapped", 1), ("forward", 2)])
+def test_blocks_share_one_graph_where_deepspeed_could_yet_wrap_the_model(how, count):
+    importlib.import_module("deepspeed")
+    torch.compiler.reset()
+    graphs = []
+
+    def record(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    class Block(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer = torch.nn.Linear(3, 3)
+
+        def forward(self, values):
+            return self.layer(values).tanh()
+
+    blocks = [Block() for _ in range(5)]
+    for number, block in enumerate(blocks):
+        if how == "in place":
+            block.compile(backend=record)
+        elif how == "wrapped":
+            blocks[number] = torch.compile(block, backend=record)
+        else:
+            block.forward = torch.compile(block.forward, backend=record)
+    model = torch.nn.Sequential(*blocks)
+    optimizer = sharded_sf.RefinedSFAdamW(model.parameters())
+    for _ in range(3):
+        model(torch.ones(3, requires_grad=True)).sum().backward()
+        optimizer.step()
+    assert len(graphs) == count

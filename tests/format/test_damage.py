@@ -136,8 +136,8 @@ def test_claims_beyond_the_files(sample):
 
 def test_a_newer_version(sample):
     manifest = sample / "manifest.json"
-    manifest.write_text(manifest.read_text().replace('"version": 1', '"version": 2'))
-    with pytest.raises(CheckpointError, match="format version 2"):
+    manifest.write_text(manifest.read_text().replace('"version": 1', '"version": 3'))
+    with pytest.raises(CheckpointError, match="format version 3"):
         read_manifest(sample)
 
 

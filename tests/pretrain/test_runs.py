@@ -1,6 +1,5 @@
 """What a run does and writes, in one process."""
 
-import gc
 import math
 import resource
 from unittest import mock
@@ -100,7 +99,6 @@ def test_compiling_takes_one_graph_for_all_blocks_and_changes_no_result(tmp_path
 
     train(tiny_config(tmp_path / "eager", shards))
     torch.compiler.reset()
-    gc.collect()  # an earlier test's optimizer that is freed in mid-run takes its hook along, which recompiles
     with mock.patch("torch._TorchCompileInductorWrapper", return_value=record):
         train(tiny_config(tmp_path / "compiled", shards, model__compile=True, sample_tokens=5))
     assert len(graphs) == 6  # a block, the last norm and the loss; with and without gradients
