@@ -53,6 +53,7 @@ def _serve(rank, size, port, pipe):
             reset_accelerate()
         gc.freeze()  # DeepSpeed collects garbage many times as it starts, and should not walk all that came before
         try:
+            os.environ["WORLD_SIZE"] = str(size)  # Lightning deletes it when it is done
             pipe.send((True, function(*args, **kwargs)))
         except BaseException:
             pipe.send((False, f"on rank {rank} of {size}:\n{traceback.format_exc()}"))
