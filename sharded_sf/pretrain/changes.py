@@ -1,7 +1,6 @@
 """What has changed between a checkpoint's run and the one that resumes it."""
 
 import json
-import os
 from dataclasses import asdict
 from typing import Any, Protocol
 
@@ -10,6 +9,7 @@ from sharded_sf.pretrain.data.batches import Mixture
 from sharded_sf.pretrain.data.tokenizer import Tokenizer
 from sharded_sf.pretrain.errors import ConfigError
 from sharded_sf.pretrain.model import identify_model
+from sharded_sf.pretrain.output import same_place
 from sharded_sf.pretrain.report import dotted
 
 Settings = dict[str, Any]
@@ -78,7 +78,7 @@ def changes_course(saved_options: Settings, config: TrainConfig) -> bool:
 def goes_back_to_the_same(saved_options: Settings, config: TrainConfig) -> bool:
     """Whether `resume_from` names what it named then, however it is spelt."""
     saved, live = saved_options.get("resume_from"), config.resume_from
-    return bool(saved and live) and os.path.realpath(str(saved)) == os.path.realpath(str(live))
+    return bool(saved and live and same_place(saved, live))
 
 
 def check_identity(

@@ -18,7 +18,7 @@ from sharded_sf.pretrain.errors import ConfigError, TrainingError
 from sharded_sf.pretrain.ledger import Ledger
 from sharded_sf.pretrain.metrics import rewind_metrics
 from sharded_sf.pretrain.optimizers import hyperparameters, missing_state
-from sharded_sf.pretrain.output import OutputFolder
+from sharded_sf.pretrain.output import OutputFolder, same_place
 from sharded_sf.pretrain.run import Run
 
 log = logging.getLogger(__name__)
@@ -105,7 +105,7 @@ class Checkpoints:
     def resume(self, candidates: list[Path]) -> Progress:
         """Load the first of these checkpoints that is not damaged. Nothing on disk changes."""
         self.newest, progress = first_usable(candidates, self._load)
-        if self.newest and self.newest.resolve() == self._folder.checkpoint(progress.step).resolve():
+        if self.newest and same_place(self.newest, self._folder.checkpoint(progress.step)):
             self._saved_step, self._awaits_proof = progress.step, True
         return progress
 
@@ -200,7 +200,7 @@ def check_resume(
 
 def _is_named(path: Path, config: TrainConfig) -> bool:
     """Only a checkpoint that `resume_from` names may be another optimizer's, or come from outside the trainer."""
-    return config.resume_from is not None and path.resolve() == Path(config.resume_from).resolve()
+    return config.resume_from is not None and same_place(path, config.resume_from)
 
 
 def files_of(tokenizer: Any) -> dict[str, bytes]:

@@ -22,7 +22,7 @@ from sharded_sf.format.layouts import is_file_of_a_save, save_prefix
 from sharded_sf.format.manifest import MANIFEST, Manifest, read_manifest
 from sharded_sf.format.model_folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS, MODEL_WEIGHTS, read_json
 from sharded_sf.pretrain.errors import writing_to
-from sharded_sf.pretrain.output import OutputFolder, step_name, steps_in
+from sharded_sf.pretrain.output import OutputFolder, same_place, step_name, steps_in
 
 log = logging.getLogger(__name__)
 
@@ -103,7 +103,7 @@ class Ledger:
             self.record.origin = manifest.save_id
             if steps_in(self._folder.checkpoints) and not self.record.saves:
                 log.info("The checkpoints that are here already were not recorded as routine, so they will stay")
-        if not _same_place(source, self._folder.checkpoint(step)):
+        if not same_place(source, self._folder.checkpoint(step)):
             self.record.saves = []  # what follows does not descend from them, so it cannot stand in for them
             if written_by(manifest):
                 self._ask_to_keep(source)
@@ -120,7 +120,7 @@ class Ledger:
 
     def _is_milestone(self, step: int) -> bool:
         config = self._folder.config
-        is_named = config.resume_from and _same_place(Path(config.resume_from), self._folder.checkpoint(step))
+        is_named = config.resume_from and same_place(config.resume_from, self._folder.checkpoint(step))
         return bool(is_named or (config.keep_every and step % config.keep_every == 0))
 
     def begin_checkpoint(self, step: int) -> dict[str, str]:
@@ -289,10 +289,6 @@ def _targets_of_links_in(folder: Path) -> set[Path]:
     # os.walk passes over a folder that vanishes meanwhile, as an export's draft does.
     paths = (Path(parent, name) for parent, folders, files in os.walk(folder) for name in (*folders, *files))
     return {Path(os.path.realpath(path)) for path in paths if os.path.islink(path)}  # noqa: PTH114 - it never raises
-
-
-def _same_place(one: Path, other: Path) -> bool:
-    return os.path.realpath(one) == os.path.realpath(other)
 
 
 def _stamp(path: Path) -> list[int]:

@@ -38,6 +38,11 @@ def is_taken(path: Path) -> bool:
     return path.is_symlink() or (any(path.iterdir()) if path.is_dir() else path.exists())
 
 
+def same_place(one: Path | str, other: Path | str) -> bool:
+    """Tell whether two paths lead to one place, through any links. It need not exist."""
+    return os.path.realpath(one) == os.path.realpath(other)
+
+
 def free_bytes(path: Path) -> float:
     """Return the room on a folder's file system, or infinity if that reports no size, as mounted buckets do."""
     usage = shutil.disk_usage(path)
