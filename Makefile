@@ -7,7 +7,7 @@ export TORCH_EXTENSIONS_DIR ?= $(abspath $(VENV))/extensions
 .PHONY: demo test test-gpu lint bench
 
 demo: $(VENV)/installed
-	CUDA_VISIBLE_DEVICES= accelerate launch --config_file configs/accelerate/cpu-zero3.yaml -m sharded_sf.pretrain \
+	accelerate launch --config_file configs/accelerate/cpu-zero3.yaml -m sharded_sf.pretrain \
 		--config configs/train/demo.yaml --steps 200 --output_dir runs/demo
 
 test: $(VENV)/installed

@@ -3,7 +3,7 @@
 import subprocess
 import sys
 
-PARTS = ("step", "switches", "long_runs", "muon", "zero", "checkpoints", "routes", "pretraining")
+PARTS = ("step", "switches", "long_runs", "muon", "zero", "checkpoints", "scale", "routes", "pretraining")
 
 if unknown := set(sys.argv[1:]) - set(PARTS):
     sys.exit(f"unknown parts: {', '.join(sorted(unknown))}; choose from {', '.join(PARTS)}")

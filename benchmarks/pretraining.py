@@ -1,12 +1,15 @@
 """The trainer: its loader, its step beside a bare loop, and how long a checkpoint holds it up."""
 
 import argparse
+import json
+import multiprocessing
 import os
 import signal
 import statistics
 import tempfile
 import time
 from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import closing, suppress
 from dataclasses import replace
 from itertools import islice
@@ -19,16 +22,19 @@ import torch
 
 import sharded_sf
 from benchmarks.common import DEVICE, once, print_table
+from sharded_sf.pretrain import loss
 from sharded_sf.pretrain.config import TrainConfig, parse_config
 from sharded_sf.pretrain.data.batches import Mixture
 from sharded_sf.pretrain.data.sources import load_tokenizer, open_sources
+from sharded_sf.pretrain.data.tokenizer import Tokenizer
 from sharded_sf.pretrain.errors import Interrupted
 from sharded_sf.pretrain.loop import Observer, train
+from sharded_sf.pretrain.loss import summed_cross_entropy
 from sharded_sf.pretrain.masking import packed_positions
 from sharded_sf.pretrain.model import apply_options, build_model
 from sharded_sf.pretrain.optimizers import build_optimizer
 from sharded_sf.pretrain.report import read_metrics
-from sharded_sf.pretrain.run import Run, summed_cross_entropy
+from sharded_sf.pretrain.run import Run
 
 Rows = Iterator[tuple[str, str]]
 WARM_UP_STEPS = 5
@@ -66,6 +72,39 @@ def loader(folder: Path, tokens: int) -> Rows:
     yield f"{label}, one text file as bytes", rate(*real, path="book.txt")
 
 
+def loss_memory(folder: Path) -> Rows:
+    """The peak of two steps of a small model with GPT-2's vocabulary, each way in a process of its own."""
+    settings = {"vocab_size": 50304, "hidden_size": 128, "num_hidden_layers": 2}
+    options = [
+        f"--model.config={json.dumps(settings)}",
+        "--context=512",
+        "--batch_tokens=8192",
+        "--micro_batch_size=16",
+    ]
+    for label, chunk_logits in ("in chunks", loss.CHUNK_LOGITS[DEVICE]), ("whole", 1 << 40):
+        config = parse_config([*options, "--steps=2", "--sample_tokens=0", f"--output_dir={folder / label}"])
+        config.data.validation_tokens = 512
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+            process.submit(_train_with_chunks_of, chunk_logits, config).result()
+        last = read_metrics(config.output_dir)[-1]
+        figures = f"{last['peak_memory_gib']:.2f} GiB, {last['tokens_per_second']:,.0f} tokens a second"
+        yield f"8,192 rows of 50,304 logits, {label}", figures
+
+
+def _train_with_chunks_of(logits: int, config: TrainConfig) -> None:
+    loss.CHUNK_LOGITS[DEVICE] = logits
+    train(config)
+
+
+def stream_on_rank_0() -> Rows:
+    """Text that is tokenized as it is read. The tokenizer's own threads do not hold the GIL, so they are not counted."""
+    texts = [path.read_text(errors="replace") for path in sorted(Path(os.__file__).parent.glob("*.py"))]
+    documents = [text[start : start + 4000] for text in texts for start in range(0, len(text), 4000)]
+    tokenizer, start = Tokenizer("openai-community/gpt2"), time.thread_time()
+    tokens = len(tokenizer.pack(documents))
+    yield "A stream: tokens for each second of rank 0's Python thread", f"{tokens / (time.thread_time() - start):,.0f}"
+
+
 class BareLoop(Observer):
     """After each of the trainer's steps, takes one with the same model and optimizer on a synthetic batch."""
 
@@ -87,7 +126,7 @@ class BareLoop(Observer):
             positions = packed_positions(rows[:, :-1], 256) if run.config.mask_documents else None
             with torch.autocast(DEVICE, torch.bfloat16, enabled=run.parallel.in_bf16):
                 logits = self.model(rows[:, :-1], position_ids=positions, use_cache=False).logits
-            (self.loss(logits, rows[:, 1:]) / size).backward()
+            (self.loss(logits.flatten(0, 1), rows[:, 1:].flatten()) / size).backward()
         if run.config.max_grad_norm:
             torch.nn.utils.clip_grad_norm_(self.model.parameters(), run.config.max_grad_norm)
         self.optimizer.step()
@@ -185,7 +224,7 @@ def run(tokens: int = 1 << 28, step_count: int = 100, width: int = 1024) -> None
         growing = f"--batch_schedule=[[{step_count // 3}, 6144], [{2 * step_count // 3}, 9216]]"
         for label, flag in ("a growing batch", growing), ("documents masked", "--mask_documents=true"):
             rows += steps(f"Demo model, {label}", configure(folder, label, step_count, flag))
-        rows += [*loader(folder, tokens), *checkpoint_stall(folder, width)]
+        rows += [*loader(folder, tokens), *stream_on_rank_0(), *loss_memory(folder), *checkpoint_stall(folder, width)]
         rows += utilisation(folder) if DEVICE == "cuda" else [("124M: model FLOPs utilisation", "needs a GPU")]
     print_table("Pretraining", ["Case", "Result"], rows)
 

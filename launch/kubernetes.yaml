@@ -1,5 +1,6 @@
 # Eight nodes of eight GPUs. Set the image and the claim, then: kubectl apply -f launch/kubernetes.yaml
-# The image holds this checkout at /workspace, with the package installed. The claim must be ReadWriteMany.
+# Build the image with `pip install` and `sharded-sf init /workspace`. The claim must be ReadWriteMany.
+# To check the job first, set MODULE to sharded_sf.check and backoffLimit to 0, and keep only --output_dir.
 apiVersion: v1
 kind: Service
 metadata:
@@ -41,8 +42,11 @@ spec:
           args:
             - configs/accelerate/multinode-hsdp.yaml
             - --config=configs/train/llama-1b.yaml
+            - --data.path=/shared/data/fineweb-100bt
             - --output_dir=/shared/runs/llama-1b
           env:
+            - name: MODULE
+              value: sharded_sf.pretrain
             - name: NODES
               value: "8"
             - name: NODE_RANK
@@ -58,6 +62,10 @@ spec:
           resources:
             limits:
               nvidia.com/gpu: 8
+              rdma/ib: 1 # your cluster's name for its RDMA device; without one, NCCL falls back to TCP
+          securityContext:
+            capabilities:
+              add: [IPC_LOCK] # RDMA pins memory
           volumeMounts:
             - {name: shared, mountPath: /shared}
             - {name: cache, mountPath: /cache}

@@ -1,8 +1,9 @@
 #!/usr/bin/env bash
-# Start one node's ranks. Run it on every node, from the root of the checkout:
+# Start one node's ranks. Run it on every node, from the folder that holds configs/ and launch/:
 #
 #   NODES=8 NODE_RANK=0 MAIN_ADDRESS=node0 launch/node.sh ACCELERATE_CONFIG [TRAINER OPTIONS]
 #
+# With MODULE=sharded_sf.check, it checks the job in place of training.
 # It exits with 0 when the run has finished, with 143 or 138 when it was interrupted and can be resumed,
 # and with anything else when it has failed. docs/clusters.md lists the variables.
 set -euo pipefail
@@ -31,6 +32,14 @@ export NUMBA_CACHE_DIR=${NUMBA_CACHE_DIR:-$cache/numba}
 export PET_SIGNALS_TO_HANDLE=SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGUSR1
 export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=${SAVE_SECONDS:-900}
 
+# Node 0's launcher holds a socket for every rank of the job.
+ulimit -Sn "$(ulimit -Hn)" || true
+
+module=${MODULE:-sharded_sf.pretrain}
+if [[ $module == sharded_sf.check ]]; then
+    MAX_RESTARTS=0 # a failed check is an answer
+fi
+
 exec accelerate launch --quiet \
     --config_file "$accelerate_config" \
     --num_machines "$nodes" \
@@ -41,4 +50,4 @@ exec accelerate launch --quiet \
     --rdzv_backend static \
     --deepspeed_multinode_launcher standard \
     --max_restarts "${MAX_RESTARTS:-3}" \
-    -m sharded_sf.pretrain "$@"
+    -m "$module" "$@"

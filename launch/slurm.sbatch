@@ -1,13 +1,15 @@
 #!/usr/bin/env bash
-# Submit from the root of the checkout, with the virtual environment active:
+# Submit from the folder that holds configs/ and launch/, with the virtual environment active:
 #
 #   sbatch --nodes 8 --gpus-per-node 8 --time 24:00:00 launch/slurm.sbatch ACCELERATE_CONFIG [TRAINER OPTIONS]
 #
+# It takes all of each node's cores and memory. With MODULE=sharded_sf.check in front, it checks the job.
 # Ten minutes before its time runs out, or when it is preempted, the job saves and puts itself back in the queue.
 #
 #SBATCH --job-name=pretrain
 #SBATCH --ntasks-per-node=1
 #SBATCH --exclusive
+#SBATCH --mem=0
 #SBATCH --requeue
 #SBATCH --signal=B:USR1@600
 #SBATCH --open-mode=append

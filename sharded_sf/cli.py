@@ -5,7 +5,6 @@ import json
 import sys
 from collections.abc import Sequence
 from importlib import import_module
-from importlib.util import find_spec
 from typing import Any, NoReturn
 
 from sharded_sf.format.describe import as_text, printable
@@ -31,6 +30,8 @@ CHECKPOINT_COMMANDS = {
 }
 # Subcommand: the module whose `main` parses the arguments itself, and its summary.
 OTHER_COMMANDS = {
+    "init": ("starter", "write configs/ and launch/ into a folder"),
+    "check": ("check", "check the device, the kernels, and a save and a load"),
     "tokenize": ("pretrain.tokenize", "write token shards for pretraining"),
     "compare": ("study", "train several optimizers alike and report on them"),
 }
@@ -62,9 +63,8 @@ def build_parser() -> argparse.ArgumentParser:
     commands["import"].add_argument(
         "--names", metavar="FILE", help="the optimizer's parameters, one a line, if SRC leaves them in doubt"
     )
-    for name, (module, summary) in OTHER_COMMANDS.items():
-        if find_spec(f"sharded_sf.{module.partition('.')[0]}"):
-            subparsers.add_parser(name, help=summary)
+    for name, (_, summary) in OTHER_COMMANDS.items():
+        subparsers.add_parser(name, help=summary)
     return parser
 
 

@@ -15,6 +15,8 @@ import torch.distributed as dist
 import sharded_sf
 from sharded_sf.engines.deepspeed import support
 from tests.engines import Probe, Setup, deepspeed_config, fresh_accelerator, ready_deepspeed, slopes, start
+from tests.pretrain.support import TINY_LLAMA
+from tests.ranks import Ranks
 from tests.test_contract import FP32_ACCUMULATION, OFFLOAD, assert_same
 
 OPTIONS = {"weight_decay": 0.1, "warmup_steps": 6, "decoupling_c": None}
@@ -251,12 +253,17 @@ def refuses(feature):
         engine, optimizer = initialize(Probe(), config | {"checkpoint": {"load_universal": True}})
     elif feature == "elastic":
         engine, optimizer = initialize(Probe(), deepspeed_config(Setup("zero2", zero={"elastic_checkpoint": True})))
-    else:  # these need GPU kernels, libaio or global process groups to start, so set what they would set
+    elif feature == "tensor":
+        from transformers import LlamaConfig, LlamaForCausalLM
+
+        module = LlamaForCausalLM(LlamaConfig(**TINY_LLAMA, vocab_size=32))
+        engine, optimizer = initialize(module, config | {"tensor_parallel": {"autotp_size": 2}})
+    elif feature == "sequence":
+        engine, optimizer = initialize(Probe(), config | {"sequence_parallel_size": 2, "data_parallel_size": 1})
+    else:  # these start only with a GPU, libaio or DeepSpeed's own Adam, so set what they would set
         engine, optimizer = initialize(Probe(), deepspeed_config(Setup("zero3", zero=OFFLOAD)))
         zero = engine._config.zero_config
         owner, name, value = {
-            "tensor": (engine._config.tensor_parallel_config, "autotp_size", 2),
-            "sequence": (engine, "sequence_parallel_size", 2),
             "quantized": (zero, "zero_quantized_weights", True),
             "NVMe": (zero.offload_optimizer, "device", "nvme"),
             "partial": (zero.offload_optimizer, "ratio", 0.5),
@@ -267,23 +274,17 @@ def refuses(feature):
         sharded_sf.attach(engine, optimizer)
 
 
-def test_what_is_not_supported_is_refused_by_name():
-    from tests.ranks import Ranks
-
-    pool = Ranks(2)  # of its own: MoE and pipelines leave process groups behind
+@pytest.mark.parametrize(
+    "features",
+    [
+        ["universal", "elastic", "quantized", "NVMe", "partial", "SuperOffload", "MoE", "pipeline", "sequence"],
+        ["tensor"],
+    ],
+)
+def test_what_is_not_supported_is_refused_by_name(features):
+    pool = Ranks(2)  # of its own: these features leave process groups behind
     try:
-        for feature in [
-            "universal",
-            "elastic",
-            "tensor",
-            "sequence",
-            "quantized",
-            "NVMe",
-            "partial",
-            "SuperOffload",
-            "MoE",
-            "pipeline",
-        ]:
+        for feature in features:
             pool.run(refuses, feature)
     finally:
         pool.stop()

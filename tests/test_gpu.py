@@ -1,12 +1,22 @@
-"""The contract and checkpoints on GPUs: `make test-gpu`. One rank runs over NCCL, and two do if each has a GPU."""
+"""The contract, checkpoints and the trainer on GPUs: `make test-gpu`.
+
+Several ranks run over NCCL with a GPU each. With only one GPU, two gloo ranks share it.
+"""
 
 import pytest
+import torch
 
+from sharded_sf.cli import main
 from tests.checkpoint.runs import OPTIONS
 from tests.checkpoint.test_resume import resumes_exactly
 from tests.engines import Setup
+from tests.pretrain.support import metrics_of, tiny_config
+from tests.pretrain.test_loss import trained_in_chunks
 from tests.ranks import DEVICE
+from tests.test_check import failures_under
 from tests.test_contract import FP32_ACCUMULATION, OFFLOAD, OTHERS, SCHEDULE_FREE, on_ranks
+
+SEVERAL = max(2, torch.cuda.device_count())
 
 pytestmark = pytest.mark.skipif(DEVICE == "cpu", reason="needs a GPU")
 
@@ -27,7 +37,7 @@ SETUPS = [
 each_case = pytest.mark.parametrize(
     ("setup", "storage", "size"),
     [
-        (setup, storage, 1 + (i + j) % 2)
+        (setup, storage, (1, SEVERAL)[(i + j) % 2])
         for i, setup in enumerate(SETUPS)
         for j, storage in enumerate(("full", "lean", "compact"))
     ],
@@ -42,10 +52,36 @@ def test_contract(ranks, setup, storage, size):
 
 @pytest.mark.parametrize("kind", OTHERS)
 def test_other_rules(ranks, kind):
-    on_ranks(ranks(2), Setup("zero3", "bfloat16", clip=2.0), kind, OTHERS[kind])
+    on_ranks(ranks(SEVERAL), Setup("zero3", "bfloat16", clip=2.0), kind, OTHERS[kind])
 
 
 @each_case
 def test_checkpoints(ranks, tmp_path, setup, storage, size):
     modes = size == 1, storage != "lean"
-    ranks(size).run(resumes_exactly, tmp_path, setup, storage=storage, modes=modes, whole=size == 2, **OPTIONS)
+    ranks(size).run(resumes_exactly, tmp_path, setup, storage=storage, modes=modes, whole=size > 1, **OPTIONS)
+
+
+def test_the_check_passes_on_one_gpu(tmp_path):
+    assert main(["check", "--output_dir", str(tmp_path)]) == 0
+
+
+@pytest.mark.parametrize("engine", ["fsdp2-bf16", "zero3-bf16"])
+def test_the_check_passes_on_all_ranks(ranks, engine, tmp_path):
+    assert ranks(SEVERAL).run(failures_under, engine, tmp_path) == [{}] * SEVERAL
+
+
+@pytest.mark.parametrize(
+    ("engine", "optimizer", "compiled"),
+    [
+        ("ddp-bf16", "RefinedSFMuon", True),
+        ("fsdp2-bf16", "RefinedSFAdamW", True),
+        ("zero2-bf16", "RefinedSFMuon", False),
+    ],
+)
+def test_a_short_pretraining_learns_and_resumes(ranks, engine, optimizer, compiled, tmp_path):
+    options = {"optimizer.name": optimizer, "model.compile": compiled, "batch_tokens": 6 * 16 * SEVERAL}
+    for steps in 20, 40:
+        config = tiny_config(tmp_path, **options, steps=steps, validate_every=10, save_every=20)
+        ranks(SEVERAL).run(trained_in_chunks, engine, config)
+    losses = [record["val_loss"] for record in metrics_of(tmp_path) if "val_loss" in record]
+    assert len(losses) == 4 and losses[-1] < losses[0] - 0.1

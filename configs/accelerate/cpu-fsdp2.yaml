@@ -3,6 +3,7 @@ compute_environment: LOCAL_MACHINE
 distributed_type: FSDP
 num_machines: 1
 num_processes: 2
+gpu_ids: "-1,-1" # hides any GPUs; Accelerate wants at least two ids
 mixed_precision: "no"
 fsdp_config:
   fsdp_version: 2

@@ -6,4 +6,4 @@ num_processes: 8
 mixed_precision: bf16
 fsdp_config:
   fsdp_version: 2
-  fsdp_reshard_after_forward: true
+  fsdp_reshard_after_forward: false # faster; set it to true if a bf16 copy of the model does not fit a GPU

@@ -22,8 +22,9 @@ model:
     tie_word_embeddings: true
 
 data:
-  path: DKYoon/SlimPajama-6B
-  validation_split: validation
+  # sharded-sf tokenize DKYoon/SlimPajama-6B data/slimpajama-6b --validation_split validation \
+  #     --tokenizer openai-community/gpt2
+  path: ./data/slimpajama-6b
   tokenizer: openai-community/gpt2
   validation_tokens: 2097152
 

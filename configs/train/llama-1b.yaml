@@ -23,8 +23,8 @@ model:
     max_position_embeddings: 2048
 
 data:
-  path: HuggingFaceFW/fineweb
-  subset: sample-100BT
+  # sharded-sf tokenize HuggingFaceFW/fineweb data/fineweb-100bt --subset sample-100BT --tokenizer openai-community/gpt2
+  path: ./data/fineweb-100bt
   tokenizer: openai-community/gpt2
   validation_tokens: 2097152
 

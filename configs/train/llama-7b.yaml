@@ -23,8 +23,8 @@ model:
     max_position_embeddings: 4096
 
 data:
-  path: HuggingFaceFW/fineweb
-  subset: sample-350BT
+  # sharded-sf tokenize HuggingFaceFW/fineweb data/fineweb-350bt --subset sample-350BT --tokenizer openai-community/gpt2
+  path: ./data/fineweb-350bt
   tokenizer: openai-community/gpt2
   validation_tokens: 2097152
 

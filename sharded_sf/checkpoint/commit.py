@@ -1,48 +1,58 @@
 """The steps by which the ranks' files replace a checkpoint, such that a whole one is there at every moment."""
 
 import re
+from collections import Counter
 from contextlib import suppress
 from dataclasses import replace
+from operator import or_
 from pathlib import Path
+from typing import NamedTuple
 
-from sharded_sf.checkpoint.ranks import Ranks
+from sharded_sf.checkpoint.together import together
 from sharded_sf.format.convert import Contents
 from sharded_sf.format.disk import make_folder, sync, write_companions, write_synced
 from sharded_sf.format.errors import CheckpointError, about
 from sharded_sf.format.header import Entry
 from sharded_sf.format.layouts import is_file_of_a_save, rank_file_name, save_prefix
-from sharded_sf.format.manifest import FORMAT, MANIFEST, Manifest, open_regular, read_manifest
+from sharded_sf.format.manifest import FORMAT, MANIFEST, FileInfo, Manifest, open_regular, read_manifest
 from sharded_sf.format.model_folder import ADAPTER_WEIGHTS, MODEL_WEIGHTS
 from sharded_sf.format.writer import write_files
+from sharded_sf.ranks import Ranks
 
 _SHARED = "all ranks must save to the same folder on a shared file system"
 
 
-def write_and_commit(folder: Path, contents: Contents, entries: list[Entry], ranks: Ranks) -> None:
-    """Each rank gives its own view of the run, and the entries that it is to write."""
+class Receipt(NamedTuple):
+    files: dict[str, FileInfo]
+    nbytes: int
+    replica: int | None
+
+
+def write_and_commit(folder: Path, contents: Contents, entries: list[Entry], replica: int | None, ranks: Ranks) -> None:
+    """Each rank gives its own view of the run, the entries that it is to write, and its `writing_replica`."""
     own, leader = contents.manifest, ranks.rank == 0
     manifest = _common_manifest(own, entries, ranks)
     prefix = save_prefix(manifest.save_id)
     draft = folder / (prefix + MANIFEST)  # also the sign by which ranks know that they share the folder
     try:
-        with ranks.together():
+        with together(ranks):
             _check_agreement(own, manifest, entries)
             if leader:
                 _check_replaceable(folder)
                 make_folder(folder)
                 write_synced(draft, b"")
-        with ranks.together():
+        with together(ranks):
             if not draft.exists():
                 raise CheckpointError(f"{folder} is not the folder that rank 0 is saving to: {_SHARED}")
-        with ranks.together():
+        with together(ranks):
             plan = {rank_file_name(manifest.save_id, ranks.rank): entries}
             files = write_files(folder, plan, contents.read, manifest)
             sync(folder)
-        receipts = ranks.gather((files, sum(entry.nbytes for entry in entries)))
-        with ranks.together():
+        receipts = ranks.gather(Receipt(files, sum(entry.nbytes for entry in entries), replica))
+        with together(ranks):
             if leader:
-                manifest.files = {name: info for files, _ in receipts for name, info in files.items()}
-                _check_complete(folder, manifest, sum(nbytes for _, nbytes in receipts))
+                manifest.files = files_in_order(receipts)
+                _check_complete(folder, manifest, sum(receipt.nbytes for receipt in receipts))
                 manifest.companions = write_companions(folder, contents.companions, prefix)
                 _commit(folder, manifest, draft)
     except CheckpointError:
@@ -55,10 +65,18 @@ def _common_manifest(own: Manifest, entries: list[Entry], ranks: Ranks) -> Manif
     """Rank 0's view, except that a tensor of which it writes nothing is described by a rank that does."""
     leaders, known = ranks.broadcast((own, {entry.piece.name for entry in entries}))
     begun_here = (entry.piece.name for entry in entries if entry.piece.position == 0)
-    tensors = dict(leaders.tensors)
-    for described in ranks.gather({name: own.tensors[name] for name in begun_here if name not in known}):
-        tensors |= described
-    return replace(leaders, tensors=tensors, ranks=ranks.size)
+    described = ranks.all_reduce({name: own.tensors[name] for name in begun_here if name not in known}, or_)
+    return replace(leaders, tensors=leaders.tensors | described, ranks=ranks.size)
+
+
+def files_in_order(receipts: list[Receipt]) -> dict[str, FileInfo]:
+    """The order of their pieces, which `FileSearch` counts on: the replicas of one shard stand side by side."""
+    shards_so_far = Counter[int | None]()
+    places = []
+    for rank, receipt in enumerate(receipts):
+        places.append((receipt.replica is None, shards_so_far[receipt.replica], rank))
+        shards_so_far[receipt.replica] += 1
+    return {name: info for *_, rank in sorted(places) for name, info in receipts[rank].files.items()}
 
 
 def _check_agreement(own: Manifest, common: Manifest, entries: list[Entry]) -> None:

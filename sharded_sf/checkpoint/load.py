@@ -1,6 +1,7 @@
 """Loading into a live run: every rank verifies what it needs, the ranks agree, and only then is it copied."""
 
 from collections.abc import Callable, Iterator, Mapping
+from operator import or_
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +13,8 @@ from sharded_sf.checkpoint.live import Held, LiveRun
 from sharded_sf.checkpoint.matching import Sources, check_state, match_groups, match_tensors
 from sharded_sf.checkpoint.ordinary import open_ordinary_model
 from sharded_sf.checkpoint.rank_state import decode_rank_state
-from sharded_sf.checkpoint.ranks import Ranks
 from sharded_sf.checkpoint.save import finish_saves
+from sharded_sf.checkpoint.together import together
 from sharded_sf.format.arrays import Read, read_model
 from sharded_sf.format.errors import CheckpointError, about, some_of
 from sharded_sf.format.header import read_header_bytes
@@ -29,6 +30,7 @@ from sharded_sf.format.manifest import (
 from sharded_sf.format.parallel import JOB_BYTES, for_each, parts
 from sharded_sf.format.reader import Reader, read_companions
 from sharded_sf.pieces import Piece
+from sharded_sf.ranks import Ranks
 
 _PART = JOB_BYTES // 8  # elements of each slot that a thread holds at a time
 # How torch's optimizers compute is a choice for the machine that runs them, not a hyperparameter.
@@ -49,7 +51,7 @@ def load_checkpoint(path: StrPath, model: Any, optimizer: Any, *, change_method:
     finish_saves()
     ranks, live = Ranks(), LiveRun(model, optimizer)
     manifest = _agreed_manifest(path, ranks)
-    with ranks.together():
+    with together(ranks):
         narrow_to_saved(live, path, manifest)
         with about(path):
             sources = match_tensors(live, manifest.tensors)
@@ -68,7 +70,7 @@ def load_checkpoint(path: StrPath, model: Any, optimizer: Any, *, change_method:
         _set_hyperparameters(live.groups[number], saved)
     first_pieces = {shard: shard.spans[0].piece for shard in live.shards if shard.spans}
     incoming = {shard: as_loaded.tensors[sources[piece.name][0]] for shard, piece in first_pieces.items()}
-    with live.others_at_x(), live.loading(incoming), ranks.together():
+    with live.others_at_x(), live.loading(incoming), together(ranks):
         _copy(live, as_loaded.tensors, sources, conversion.reader(read) if conversion else read, state_from=as_loaded)
         live.engine.load_counters(manifest.engine)
         for key, state in extra_states.items():
@@ -85,9 +87,9 @@ def load_weights(source: StrPath | Mapping[str, torch.Tensor], model: Any, optim
     finish_saves()
     ranks, live = Ranks(), LiveRun(model, optimizer)
     folder = None if isinstance(source, Mapping) else Path(source)
-    is_checkpoint = any(ranks.gather(folder is not None and (folder / MANIFEST).exists()))
+    is_checkpoint = ranks.all_reduce(folder is not None and (folder / MANIFEST).exists(), or_)
     manifest = _agreed_manifest(folder, ranks) if folder and is_checkpoint else None
-    with ranks.together():
+    with together(ranks):
         if not manifest:
             tensors, read = open_ordinary_model(source, live)
         elif folder:
@@ -97,7 +99,7 @@ def load_weights(source: StrPath | Mapping[str, torch.Tensor], model: Any, optim
         if folder and manifest:
             tensors, read = manifest.tensors, _verified(folder, manifest, live, sources, ranks, _model_slots)
         _check_copies(live, tensors, sources, read)
-    with live.others_at_x(), live.loading(dict.fromkeys(live.shards)), ranks.together():
+    with live.others_at_x(), live.loading(dict.fromkeys(live.shards)), together(ranks):
         _copy(live, tensors, sources, read, state_from=None)
 
 
@@ -110,21 +112,21 @@ def load_rank_state(path: StrPath, rank: int | None = None) -> Any:
     if rank is None and manifest.ranks != ranks.size:
         return None
     rank = ranks.rank if rank is None else rank
-    return _read_state(path, manifest, rank_state_name(rank), near=(rank + 0.5) / max(1, manifest.ranks))
+    return _read_state(path, manifest, rank_state_name(rank), rank)
 
 
-def _read_state(path: StrPath, manifest: Manifest, name: str, near: float = 0) -> Any:
+def _read_state(path: StrPath, manifest: Manifest, name: str, rank: int = 0) -> Any:
     if name not in manifest.tensors:
         return None
     whole = Piece.whole(name, manifest.tensors[name].shape)
-    reader = Reader(path, manifest, {(name, "weight"): [whole]}, near)
+    reader = Reader(path, manifest, {(name, "weight"): [whole]}, (rank, max(1, manifest.ranks)))
     return decode_rank_state(reader.read("weight", whole).tobytes())
 
 
 def _agreed_manifest(path: StrPath, ranks: Ranks) -> Manifest:
-    with ranks.together():
+    with together(ranks):
         manifest = read_manifest(path)
-    if len(set(ranks.gather(manifest.save_id))) > 1:
+    if len(ranks.all_reduce({manifest.save_id}, or_)) > 1:
         raise CheckpointError(f"the ranks see different saves at {path}; they need a shared file system")
     return manifest
 
@@ -154,7 +156,7 @@ def _verified(
         read_header_bytes(folder, name, manifest)
     if ranks.rank == 0:
         read_companions(folder, manifest)
-    reader = Reader(folder, manifest, wanted, near=(ranks.rank + 0.5) / ranks.size)
+    reader = Reader(folder, manifest, wanted, (ranks.rank, ranks.size))
     jobs = ((slot, part) for (_, slot), held in wanted.items() for piece in held for part in parts(piece, _PART))
     for_each(lambda job: reader.read(*job), jobs)
     return reader.read

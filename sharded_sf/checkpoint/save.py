@@ -2,7 +2,7 @@
 
 import logging
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,25 +13,22 @@ from sharded_sf.checkpoint.commit import write_and_commit
 from sharded_sf.checkpoint.companions import model_companions
 from sharded_sf.checkpoint.live import LiveRun, as_json
 from sharded_sf.checkpoint.rank_state import encode_rank_state
-from sharded_sf.checkpoint.ranks import Ranks
-from sharded_sf.format.arrays import Read, empty
+from sharded_sf.checkpoint.shares import copy_to_host, share_of, writing_replica
+from sharded_sf.checkpoint.together import together
 from sharded_sf.format.convert import Contents
 from sharded_sf.format.errors import CheckpointError, about, expect_count
-from sharded_sf.format.header import Entry
 from sharded_sf.format.layouts import INDEX_SUFFIX, rank_entries
 from sharded_sf.format.manifest import (
     MAX_COMPANION_BYTES,
     MODULE_STATE,
-    Manifest,
     StrPath,
     TensorInfo,
     expect_companion_name,
     rank_state_name,
 )
-from sharded_sf.format.parallel import JOB_BYTES, for_each, parts
 from sharded_sf.pieces import Piece
+from sharded_sf.ranks import Ranks
 
-_SMALLEST_SHARE = 1 << 16  # elements; replicas take turns at smaller tensors, rather than split them
 _in_flight: list["PendingSave"] = []
 
 
@@ -106,7 +103,7 @@ def _save(
 ) -> PendingSave:
     ranks = Ranks()
     live.prepare_save()
-    with ranks.together():
+    with together(ranks):
         live.synchronize()
         manifest, companions, states = live.describe(), {}, {}
         if rank_state is not None:
@@ -117,7 +114,7 @@ def _save(
             if modules := live.modules_with_extra_state():
                 extra_states = {key: module.get_extra_state() for key, module in modules.items()}
                 states[MODULE_STATE] = _encoded(extra_states, "a module's extra state")
-        pieces = list(_share_of(live, manifest))
+        pieces = list(share_of(live, manifest))
         for name, state in states.items():
             manifest.tensors[name] = TensorInfo("rank_state", state.shape, "uint8", {"weight": "uint8"})
             pieces.append((Piece.whole(name, state.shape), manifest.tensors[name].slots))
@@ -126,40 +123,17 @@ def _save(
             return states[part.name][part.start : part.stop] if part.name in states else live.read(slot, part)
 
         entries = rank_entries(pieces)
-        contents = Contents(manifest, read if blocking else _copy_to_host(entries, read), companions)
+        contents = Contents(manifest, read if blocking else copy_to_host(entries, read), companions)
+    write = partial(write_and_commit, folder, contents, entries, writing_replica(live))
     if not blocking:
-        return PendingSave(partial(write_and_commit, folder, contents, entries, ranks.for_background()))
-    write_and_commit(folder, contents, entries, ranks)
+        return PendingSave(partial(write, ranks.for_background()))
+    write(ranks)
     return PendingSave()
-
-
-def _share_of(live: LiveRun, manifest: Manifest) -> Iterator[tuple[Piece, Mapping[str, str]]]:
-    """What this rank writes. Replicas split each piece, each time starting with the next replica."""
-    for turn, name in enumerate(sorted(live.held)):
-        for shard, span in live.held[name]:
-            if shard.replica < shard.replicas:
-                width = max(_SMALLEST_SHARE, -(-span.piece.numel // shard.replicas))
-                start = (shard.replica - turn) % shard.replicas * width
-                yield span.piece.part(start, start + width), manifest.tensors[name].slots
 
 
 def _encoded(state: Any, what: str) -> np.ndarray:
     with about(what):
         return np.frombuffer(encode_rank_state(state), np.uint8)
-
-
-def _copy_to_host(entries: list[Entry], read: Read) -> Read:
-    copies: dict[tuple[str, str], list[tuple[Piece, np.ndarray]]] = {}
-    for _, slot, piece, dtype in entries:
-        copies.setdefault((piece.name, slot), []).append((piece, empty(piece.numel, dtype)))
-
-    def view(slot: str, part: Piece) -> np.ndarray:
-        piece, values = next(pair for pair in copies[part.name, slot] if pair[0].overlap(part))
-        return values[piece.count_before(part.span[0]) :][: part.numel]
-
-    jobs = ((entry.slot, part) for entry in entries for part in parts(entry.piece, JOB_BYTES // 4))
-    for_each(lambda job: np.copyto(view(*job), read(*job), casting="no"), jobs)
-    return view
 
 
 def _read_files(files: Mapping[str, bytes | StrPath]) -> dict[str, bytes]:

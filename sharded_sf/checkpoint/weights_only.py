@@ -11,12 +11,14 @@ import numpy as np
 from sharded_sf.checkpoint.commit import write_and_commit
 from sharded_sf.checkpoint.companions import model_companions
 from sharded_sf.checkpoint.live import LiveRun
-from sharded_sf.checkpoint.ranks import Ranks
-from sharded_sf.checkpoint.save import PendingSave, _copy_to_host, _share_of, finish_saves
+from sharded_sf.checkpoint.save import PendingSave, finish_saves
+from sharded_sf.checkpoint.shares import copy_to_host, share_of, writing_replica
+from sharded_sf.checkpoint.together import together
 from sharded_sf.format.arrays import read_model
 from sharded_sf.format.convert import Contents
 from sharded_sf.format.layouts import rank_entries
 from sharded_sf.pieces import Piece
+from sharded_sf.ranks import Ranks
 
 
 def save_weights(path: Path, model: Any, optimizer: Any, files: Mapping[str, bytes]) -> PendingSave:
@@ -28,7 +30,7 @@ def save_weights(path: Path, model: Any, optimizer: Any, files: Mapping[str, byt
     live, ranks = LiveRun(model, optimizer), Ranks()
     with live.others_at_x():
         live.prepare_save()
-        with ranks.together():
+        with together(ranks):
             live.synchronize()
             whole = live.describe()
             tensors = {
@@ -40,7 +42,8 @@ def save_weights(path: Path, model: Any, optimizer: Any, files: Mapping[str, byt
             def read_x(slot: str, piece: Piece) -> np.ndarray:
                 return read_model(live.read, whole.tensors[piece.name], piece)
 
-            entries = rank_entries(_share_of(live, manifest))
+            entries = rank_entries(share_of(live, manifest))
             companions = {**model_companions(live), **files} if ranks.rank == 0 else {}
-            contents = Contents(manifest, _copy_to_host(entries, read_x), companions)
-    return PendingSave(partial(write_and_commit, path.absolute(), contents, entries, ranks.for_background()))
+            contents = Contents(manifest, copy_to_host(entries, read_x), companions)
+    write = partial(write_and_commit, path.absolute(), contents, entries, writing_replica(live))
+    return PendingSave(partial(write, ranks.for_background()))

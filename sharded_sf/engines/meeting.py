@@ -8,8 +8,9 @@ import weakref
 from datetime import timedelta
 from typing import Any
 
-import torch
 import torch.distributed as dist
+
+from sharded_sf.ranks import default_timeout
 
 PATIENCE = timedelta(seconds=30)  # before a waiting rank says why
 
@@ -21,7 +22,7 @@ def meet(point: str) -> None:
     world = dist.group.WORLD
     if world is None or world.size() == 1:
         return
-    store, number, timeout = world.get_group_store(), _meetings_held.get(world, 0), _timeout_of(world)
+    store, number, timeout = world.get_group_store(), _meetings_held.get(world, 0), default_timeout()
     count, done = _keys(number, point)
     if store.add(count, 1) == world.size():
         store.set(done, "")
@@ -51,11 +52,3 @@ def _appears(store: Any, key: str, patience: timedelta) -> bool:
     except RuntimeError:  # each kind of store has its own error for a time-out
         return store.check([key])
     return True
-
-
-def _timeout_of(group: Any) -> timedelta:
-    try:
-        device = "cpu" if "gloo" in dist.get_backend() else torch.accelerator.current_accelerator()
-        return group._get_backend(torch.device(device or "cpu")).options._timeout
-    except (AttributeError, RuntimeError):
-        return group.get_group_store().timeout  # the same, unless the group was given a store of the user's

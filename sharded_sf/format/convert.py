@@ -15,7 +15,7 @@ from sharded_sf.format.dtypes import WEIGHT_DTYPES
 from sharded_sf.format.errors import CheckpointError, about, expect_choice
 from sharded_sf.format.header import Entry
 from sharded_sf.format.layouts import INDEX_SUFFIX, parse_size, plan_ranks, plan_whole, save_prefix
-from sharded_sf.format.manifest import MANIFEST, MAX_FILES, Manifest, StrPath, TensorInfo, parse_json
+from sharded_sf.format.manifest import MANIFEST, MAX_FILES, Manifest, StrPath, TensorInfo, chunk_bytes_for, parse_json
 from sharded_sf.format.model_folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS, MODEL_CONFIG
 from sharded_sf.format.reader import Reader, read_companions
 from sharded_sf.format.verify import all_finite, check_values, trained_names
@@ -139,7 +139,8 @@ def _open(src: StrPath) -> Contents:
     reader = Reader(src)
     companions = read_companions(reader.folder, reader.manifest)
     carried = {name: content for name, content in companions.items() if not name.endswith(INDEX_SUFFIX)}
-    return Contents(reader.manifest, reader.read, carried)
+    chunk_bytes = min(reader.manifest.chunk_bytes, chunk_bytes_for(reader.manifest.nbytes))
+    return Contents(replace(reader.manifest, chunk_bytes=chunk_bytes), reader.read, carried)
 
 
 def _model_entry(name: str, info: TensorInfo) -> Entry:

@@ -36,6 +36,7 @@ MAX_TENSORS = 250_000
 MAX_FILES = 65_536
 MAX_COMPANION_BYTES = 256 << 20
 MAX_CHUNK_BYTES = 4 << 20
+_MOST_CHUNKS = 1 << 23  # unless they have reached 1 MiB
 
 LAYOUTS = ("sharded", "consolidated")
 STORAGES = (*POINT_SLOTS, "plain")
@@ -124,7 +125,7 @@ class Manifest:
     layout: str = "sharded"
     save_id: str = field(default_factory=lambda: secrets.token_hex(8))
     ranks: int = 1  # of the run that saved, whatever the number of files is now
-    chunk_bytes: int = 1 << 20
+    chunk_bytes: int = 0  # what one checksum covers; a new manifest chooses it by its tensors
     optimizer: str
     storage: str
     groups: list[dict[str, Any]]
@@ -134,6 +135,10 @@ class Manifest:
     tensors: dict[str, TensorInfo]
     files: dict[str, FileInfo] = field(default_factory=dict)
     companions: dict[str, CompanionInfo] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if not self.chunk_bytes:
+            self.chunk_bytes = chunk_bytes_for(self.nbytes)
 
     @property
     def version(self) -> int:
@@ -166,6 +171,11 @@ class Manifest:
         encoded = seal(document)
         decode_manifest(encoded)  # never write what cannot be read back
         return encoded
+
+
+def chunk_bytes_for(total_bytes: int) -> int:
+    """Small chunks let a rank check little more than its share. A huge model takes larger ones, to have fewer."""
+    return min(max(1 << 16, 1 << (total_bytes // _MOST_CHUNKS).bit_length()), 1 << 20)
 
 
 def rank_state_name(rank: int) -> str:
@@ -245,7 +255,7 @@ def decode_manifest(encoded: bytes) -> Manifest:
         layout=expect_choice(document.get("layout"), LAYOUTS, "layout"),
         save_id=expect(document.get("save_id"), str, "save_id"),
         ranks=expect_count(document.get("ranks"), "ranks", MAX_FILES),
-        chunk_bytes=expect_count(document.get("chunk_bytes"), "chunk_bytes", MAX_CHUNK_BYTES),
+        chunk_bytes=_decode_chunk_bytes(document.get("chunk_bytes")),
         optimizer=expect(document.get("optimizer"), str, "optimizer"),
         storage=expect_choice(document.get("storage"), STORAGES, "storage"),
         groups=groups,
@@ -289,6 +299,12 @@ def _without_defaults(tensor: TensorInfo) -> dict[str, Any]:
     return record | {key: value for key, value in optional.items() if value or value == 0}
 
 
+def _decode_chunk_bytes(value: Any) -> int:
+    if not expect_count(value, "chunk_bytes", MAX_CHUNK_BYTES) or value % 8:
+        raise CheckpointError("chunk_bytes should be a positive multiple of 8")
+    return value
+
+
 def _decode_owners(records: Any, groups: int) -> list[Owner]:
     if len(expect(records, list, "owners")) != groups:
         raise CheckpointError(f"there are {len(records)} owners for {groups} groups")
@@ -325,8 +341,6 @@ def _decode_tensor(record: dict[str, Any], manifest: Manifest) -> TensorInfo:
 def _check_whole(manifest: Manifest) -> None:
     if not re.fullmatch("[0-9a-f]{16}", manifest.save_id):
         raise CheckpointError("save_id should be 16 hexadecimal digits")
-    if not manifest.chunk_bytes or manifest.chunk_bytes % 8:
-        raise CheckpointError("chunk_bytes should be a positive multiple of 8")
     if (claimed := manifest.nbytes) > (held := sum(file.size for file in manifest.files.values())):
         raise CheckpointError(f"the tensors take {claimed} bytes, but the files hold only {held}")
     companion_bytes = sum(companion.size for companion in manifest.companions.values())

@@ -3,7 +3,7 @@
 import os
 from array import array
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,8 +11,11 @@ import numpy as np
 
 from sharded_sf.format.arrays import as_bytes, copy_overlap, empty
 from sharded_sf.format.errors import CheckpointError, about
+from sharded_sf.format.file_search import FileSearch
 from sharded_sf.format.header import CHECKSUM_BYTES, StoredPiece, chunk_checksums, read_header
+from sharded_sf.format.layouts import rank_file_name
 from sharded_sf.format.manifest import MANIFEST, Manifest, StrPath, checksum, open_regular, read_manifest
+from sharded_sf.format.parallel import JOB_BYTES
 from sharded_sf.pieces import Piece
 
 Box = tuple[tuple[int, ...], tuple[int, ...]]
@@ -51,20 +54,25 @@ def read_companions(folder: Path, manifest: Manifest) -> dict[str, bytes]:
 class Reader:
     """Finds the wanted pieces in the files' headers, and makes sure that each element is there just once.
 
-    With `wanted`, headers are read outwards from the fraction `near` of the files, and only until all is
-    found: a rank of a large job opens a few files. Without it, every header is read.
+    With `wanted`, headers are read only until all is found, beginning with the file of rank `like_rank[0]` of
+    `like_rank[1]`, or the one in its place: a rank of a large job opens a few files. Without it, every header is read.
     """
 
     def __init__(
-        self, path: StrPath, manifest: Manifest | None = None, wanted: Wanted | None = None, near: float = 0
+        self,
+        path: StrPath,
+        manifest: Manifest | None = None,
+        wanted: Wanted | None = None,
+        like_rank: tuple[int, int] = (0, 1),
     ) -> None:
         self.folder = Path(path)
         self.manifest = manifest or read_manifest(path)
-        self._paths = [self.folder / name for name in self.manifest.files]
+        self._files = list(self.manifest.files)
         self._boxes: list[Box] = []
         self._box_numbers: dict[Box, int] = {}
         self._checksums = bytearray()
-        found = self._search(everything(self.manifest) if wanted is None else wanted, wanted is None, near)
+        start = self._file_of(*like_rank)
+        found = self._search(everything(self.manifest) if wanted is None else wanted, wanted is None, start)
         self._rows = {key: self._sorted_and_apart(*key, found.pop(key)) for key in list(found)}
 
     def read(self, slot: str, piece: Piece, out: np.ndarray | None = None) -> np.ndarray:
@@ -79,14 +87,23 @@ class Reader:
                 self._read_from(_Row(*row), slot, piece, out)
         return out
 
-    def _search(self, wanted: Wanted, exhaustive: bool, near: float) -> dict[tuple[str, str], array]:
+    def _file_of(self, rank: int, ranks: int) -> int:
+        name = rank_file_name(self.manifest.save_id, rank)
+        if ranks == self.manifest.ranks and name in self.manifest.files:
+            return self._files.index(name)
+        return (2 * rank + 1) * len(self._files) // (2 * ranks)
+
+    def _search(self, wanted: Wanted, exhaustive: bool, start: int) -> dict[tuple[str, str], array]:
         missing = {key: count for key, pieces in wanted.items() if (count := sum(p.numel for p in pieces))}
         found: dict[tuple[str, str], array] = defaultdict(lambda: array("q"))
-        for file in _outwards(len(self._paths), near):
-            if not missing and not exhaustive:
-                break
-            for stored in read_header(self.folder, self._paths[file].name, self.manifest):
+        search = FileSearch(len(self._files), start)
+        while search and (missing or exhaustive):
+            most_missed, _ = max(missing, key=missing.__getitem__) if missing and not exhaustive else ("", "")
+            file = search.next_file(most_missed)
+            for stored in read_header(self.folder, self._files[file], self.manifest):
                 key = stored.piece.name, stored.slot
+                if not exhaustive:
+                    search.note(file, stored.piece, wanted.get(key, ()))
                 if shared := sum(map(stored.piece.overlap, wanted.get(key, ()))):
                     found[key].extend(self._row(stored, file))
                     if left := missing.pop(key, 0) - shared:
@@ -116,7 +133,7 @@ class Reader:
                 open_rows = [other for other in open_rows if other.high > row.low]
                 for other in open_rows:
                     if self._piece(name, row).overlap(self._piece(name, other)):
-                        files = f"{self._paths[other.file]} and {self._paths[row.file].name}"
+                        files = f"{self.folder / self._files[other.file]} and {self._files[row.file]}"
                         raise CheckpointError(f"{files} hold the same elements of {name}.{slot}")
                 open_rows.append(row)
         return rows
@@ -125,20 +142,18 @@ class Reader:
         """Copy what one stored piece has of `target`. Only whole chunks can be checked, so only they are read."""
         stored, width = self._piece(target.name, row), self.manifest.chunk_bytes // out.itemsize
         low, high = target.span
-        flat = stored.is_flat and target.is_flat
-        if flat and low <= stored.start and stored.stop <= high:
-            self._read_chunks(row, 0, out[stored.start - low : stored.stop - low], slot, target.name)
-            return
-        for number in range(stored.count_before(low) // width, -(-stored.count_before(high) // width)):
-            chunk = stored.part(number * width, (number + 1) * width)
-            if flat and low <= chunk.start and chunk.stop <= high:
-                self._read_chunks(row, number, out[chunk.start - low : chunk.stop - low], slot, target.name)
-            elif chunk.overlap(target):
-                self._read_chunks(row, number, values := np.empty(chunk.numel, out.dtype), slot, target.name)
-                copy_overlap(chunk, values, target, out)
+        first, last = stored.count_before(low) // width, -(-stored.count_before(high) // width)
+        most = max(1, JOB_BYTES // self.manifest.chunk_bytes)
+        for number in range(first, last, most):
+            chunks = stored.part(number * width, min(number + most, last) * width)
+            if stored.is_flat and target.is_flat and low <= chunks.start and chunks.stop <= high:
+                self._read_chunks(row, number, out[chunks.start - low : chunks.stop - low], slot, target.name)
+            elif chunks.overlap(target):
+                self._read_chunks(row, number, values := np.empty(chunks.numel, out.dtype), slot, target.name)
+                copy_overlap(chunks, values, target, out)
 
     def _read_chunks(self, row: _Row, first: int, out: np.ndarray, slot: str, name: str) -> None:
-        path, size, data = self._paths[row.file], self.manifest.chunk_bytes, as_bytes(out).data
+        path, size, data = self.folder / self._files[row.file], self.manifest.chunk_bytes, as_bytes(out).data
         with about(path):
             _read_exactly(path, data, row.at + first * size)
             found = chunk_checksums(data, size)
@@ -155,9 +170,3 @@ def _read_exactly(path: Path, data: memoryview, at: int) -> None:
             data, at = data[count:], at + count
     finally:
         os.close(descriptor)
-
-
-def _outwards(count: int, near: float) -> Iterator[int]:
-    """The nearest file, then the first, which has the buffers, then the rest by distance."""
-    centre = int(near * count)
-    return iter(sorted(range(count), key=lambda file: (file != centre, file != 0, abs(file - centre))))

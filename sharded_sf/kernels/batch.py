@@ -1,7 +1,9 @@
 """Sorts tensors into as few launches as their devices, types and layouts allow."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
@@ -16,6 +18,7 @@ from sharded_sf.kernels.element import Function, trace
 from sharded_sf.kernels.ranges import read_range, write_range
 from sharded_sf.kernels.table import Run, Table, upload
 from sharded_sf.kernels.trace import Program
+from sharded_sf.kernels.trial import passes_trial
 
 # A name for each operand, and its tensor in each job. The work is done where the first operand is.
 Columns = Mapping[str, Sequence[torch.Tensor]]
@@ -34,6 +37,19 @@ def backend(device: torch.device) -> ModuleType | None:
     if device.type == "cuda" and find_spec("triton"):
         return import_module("sharded_sf.kernels.gpu")
     return None
+
+
+_eager_only = ContextVar("eager_only", default=False)
+
+
+@contextmanager
+def eager_only() -> Iterator[None]:
+    """Inside, new plans use plain torch operations. That makes a reference for the compiled kernels."""
+    token = _eager_only.set(True)
+    try:
+        yield
+    finally:
+        _eager_only.reset(token)
 
 
 class PartialSums(NamedTuple):
@@ -64,7 +80,7 @@ class Batch:
                     raise ValueError(f"{name} has shape {tuple(tensor.shape)}, but {names[0]} has {tuple(first.shape)}")
             program = trace(function, names, tuple(tensor.dtype for tensor in tensors))
             self.has_total, self.written = program.has_total, program.written
-            direct = backend(first.device) is not None and _same_dense_layout(tensors)
+            direct = _can_run_compiled(program, tensors)
             for run in runs[job] if runs else [Run(0, first.numel(), 0)]:
                 if run.numel and direct and (run.numel == first.numel() or first.is_contiguous()):
                     shared[program.name, first.device].append((program, job, self.run_count, run))
@@ -82,10 +98,12 @@ class Batch:
         scalar_sets: Sequence[int] | None = None,
         factors: torch.Tensor | None = None,
         moved: Mapping[str, list[int]] | None = None,
+        gate: torch.Tensor | None = None,
     ) -> list[PartialSums]:
         """Job i takes `scalars[scalar_sets[i]]`. `totals` adds up what this returns.
 
-        `moved` has the addresses of any columns that may not be where they were at the last launch.
+        `moved` has the addresses of any columns that may not be where they were at the last launch. If the boolean
+        `gate` is false, nothing is written. A GPU's tables look at it on the device, so the host does not wait for it.
         """
         sets = scalar_sets or [0] * len(next(iter(columns.values())))
         sums = []
@@ -96,10 +114,10 @@ class Batch:
             own_factors = partial if factors is None else factors.to(table.device, real)[runs]
             table.point_at(moved or {})
             words = table.words(b"".join(map(program.pack, scalars)), sets)
-            module.launch(table, words, own_factors, partial)
+            module.launch(table, words, own_factors, partial, gate)
             if program.has_total:
                 sums.append(PartialSums(runs, partial, table))
-        for program, job, index, run in self.chunked:
+        for program, job, index, run in self.chunked if self.chunked and (gate is None or gate) else ():
             operands = {name: column[job] for name, column in columns.items()}
             factor = None if factors is None else factors[index : index + 1]
             total = self._run_in_chunks(program, operands, run, scalars[sets[job]], factor)
@@ -136,7 +154,7 @@ class Batch:
                 else torch.empty(numel, dtype=tensor.dtype, device=device)
                 for name, tensor in operands.items()
             }
-            if backend(device) and _same_dense_layout(list(chunk.values())):
+            if _can_run_compiled(program, list(chunk.values())):
                 columns = {name: [tensor] for name, tensor in chunk.items()}
                 batch = Batch(self.function, columns, [[Run(0, numel, run.position + done)]])
                 total = batch.totals(batch.launch(columns, [scalars], factors=factor))
@@ -160,6 +178,14 @@ def _table(
     assert module is not None
     table = Table(members[0][0], [(job, run) for _, job, _, run in members], module.BLOCK, device)
     return table, upload(np.array([index for _, _, index, _ in members]), device), module
+
+
+def _can_run_compiled(program: Program, tensors: Sequence[torch.Tensor]) -> bool:
+    device = tensors[0].device
+    module = None if _eager_only.get() else backend(device)
+    if module is None or not _same_dense_layout(tensors):
+        return False
+    return passes_trial(module, program, [tensor.dtype for tensor in tensors], device)
 
 
 def _same_dense_layout(tensors: Sequence[torch.Tensor]) -> bool:

@@ -37,7 +37,11 @@ _INTEGER_OPS = {"and": "and_", "or": "or_", "shr": "ashr"}
 _programs: dict[str, Program] = {}
 
 
-def launch(table: Table, words: np.ndarray, factors: torch.Tensor, partial: torch.Tensor) -> None:
+def launch(
+    table: Table, words: np.ndarray, factors: torch.Tensor, partial: torch.Tensor, gate: torch.Tensor | None = None
+) -> None:
+    if gate is not None and not gate:
+        return
     kernel = _compile(table.program.name, table.program)
     arguments = (
         words,

@@ -18,9 +18,20 @@ def run(
     factor: torch.Tensor | None,
 ) -> torch.Tensor | None:
     """Run on flat tensors, which are short because every node makes a temporary. Returns the total, if any."""
+    values = node_values(program, tensors, position, scalars, factor)
+    return values[-1] if program.has_total else None
+
+
+def node_values(
+    program: Program,
+    tensors: Sequence[torch.Tensor],
+    position: int,
+    scalars: Mapping[str, float],
+    factor: torch.Tensor | None,
+) -> list[torch.Tensor]:
+    """Run the program, and return the value of each of its nodes. A total is the last."""
     device, numel = tensors[0].device, len(tensors[0])
     values: list[torch.Tensor] = []
-    total = None
     for node in program.nodes:
         inputs, dtype = [values[i] for i in node.inputs], getattr(torch, node.dtype)
         match node.op:
@@ -38,7 +49,7 @@ def run(
             case "position":
                 value = torch.arange(position, position + numel, device=device).to(dtype)
             case "total":
-                value = total = inputs[0].sum()
+                value = inputs[0].sum()
             case "cast":
                 value = inputs[0].to(dtype)
             case "view":
@@ -46,4 +57,4 @@ def run(
             case op:
                 value = getattr(torch, _TORCH_NAMES.get(op, op))(*inputs)
         values.append(value)
-    return total
+    return values

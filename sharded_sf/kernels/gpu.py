@@ -24,7 +24,7 @@ def {name}(words, row_of_block, factors, partial):
     index = tl.load(row_of_block + block)
     row = words + index * {width}
     start = (block - tl.load(row + {FIRST_BLOCK})) * {BLOCK}
-    left = tl.minimum(tl.load(row + {NUMEL}) - start, {BLOCK}).to(tl.int32)
+    left = tl.maximum(tl.minimum(tl.load(row + {NUMEL}) - start, {BLOCK}), 0).to(tl.int32)
     scalars = words + tl.load(row + {SCALARS})
     lane = tl.arange(0, {BLOCK})
     {addresses}
@@ -38,13 +38,16 @@ _SYMBOLS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "lt": "<", "eq": "==
 _SYMBOLS |= {"and": "&", "or": "|", "xor": "^", "shl": "<<", "shr": ">>"}
 
 
-def launch(table: Table, words: np.ndarray, factors: torch.Tensor, partial: torch.Tensor) -> None:
-    if table.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
-        raise RuntimeError("step() cannot be captured in a CUDA graph, because its counters are on the host")
+def launch(
+    table: Table, words: np.ndarray, factors: torch.Tensor, partial: torch.Tensor, gate: torch.Tensor | None = None
+) -> None:
     kernel = build(table.program.name, table.program)
     # Triton's interpreter, which checks this backend where there is no GPU, works on CPU tensors.
     with torch.cuda.device(table.device) if table.device.type == "cuda" else nullcontext():
-        kernel[(table.blocks,)](upload(words, table.device), table.row_of_block, factors, partial, **OPTIONS)
+        uploaded = upload(words, table.device)
+        if gate is not None:  # a closed gate leaves every row with no elements
+            uploaded[NUMEL : table.rows.size : table.width] *= gate.to(table.device)
+        kernel[(table.blocks,)](uploaded, table.row_of_block, factors, partial, **OPTIONS)
 
 
 @cache

@@ -27,6 +27,7 @@ class Launcher:
 
     def __init__(self) -> None:
         self._plans: dict[Hashable, _Plan] = {}
+        self.gate: torch.Tensor | None = None  # see `Batch.launch`
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return Launcher, ()
@@ -46,7 +47,7 @@ class Launcher:
     ) -> torch.Tensor | None:
         """See `Batch`. `runs` is called only when a new plan is needed."""
         batch, moving = self._plan(function, columns, runs)
-        return batch.totals(batch.launch(columns, scalars, scalar_sets, factors, moving))
+        return batch.totals(batch.launch(columns, scalars, scalar_sets, factors, moving, self.gate))
 
     def find(self, function: Function, columns: Columns, scalars: Sequence[Scalars], sets: Sequence[int]) -> list[int]:
         """Run a function whose totals are counts, and return the jobs whose count is not zero. Mostly none is."""
@@ -59,6 +60,8 @@ class Launcher:
         self, function: Function, columns: Columns, runs: Callable[[], Sequence[Sequence[Run]]] | None
     ) -> tuple[Batch, dict[str, list[int]]]:
         """The batch for a launch that is about to happen, and the addresses that may have moved since its last."""
+        if next(iter(columns.values()))[0].is_cuda and torch.cuda.is_current_stream_capturing():
+            raise RuntimeError("step() cannot be captured in a CUDA graph, because its counters are on the host")
         addresses = addresses_of(columns)
         moving: dict[str, list[int]] = {name: addresses.pop(name) for name in ("grad", "sent") if name in addresses}
         exposed = [*columns.get("weight", ()), *columns.get("grad", ())]

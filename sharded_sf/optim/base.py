@@ -45,6 +45,7 @@ class KernelOptimizer(torch.optim.Optimizer):
         self.attachment, self.search = Attachment(), ModelSearch(self)
         self._launcher = Launcher()
         self._grad_scale = 1.0
+        self._counters_before: list[tuple[Cohort, dict[str, Any]]] | None = None  # inside `stepping_only_if`
         self._copies: Mapping[torch.Tensor, torch.Tensor] = {}
         self._needs_engine: bool | None = None  # None until a step has checked the weights
 
@@ -189,8 +190,9 @@ class KernelOptimizer(torch.optim.Optimizer):
         self.prepare_step()
         with torch.no_grad():
             works = self._gather()
-            for work in works:
-                self._update(work)
+            if not self._is_called_off(works):
+                for work in works:
+                    self._update(work)
         self.search.has_stepped = True
         if not works and self.engine and not self.engine.sharded:
             self.engine.check_unchanged()
@@ -212,6 +214,35 @@ class KernelOptimizer(torch.optim.Optimizer):
             yield
         finally:
             self._grad_scale, self._copies = 1.0, {}
+
+    @contextmanager
+    def stepping_only_if(self, gate: torch.Tensor) -> Iterator[Callable[[], None]]:
+        """Inside, a step changes no tensor if the boolean `gate` is false, and the host does not wait to find out.
+
+        The counters advance all the same. If the gate turns out to have been false, call the function that this yields,
+        before the optimizer is stepped, switched or saved.
+        """
+        earlier: list[tuple[Cohort, dict[str, Any]]] = []
+
+        def take_back() -> None:
+            for cohort, counters in reversed(earlier):
+                cohort.set_counters(counters)
+
+        self._launcher.gate, self._counters_before = gate, earlier
+        try:
+            yield take_back
+        finally:
+            self._launcher.gate = self._counters_before = None
+
+    def _is_called_off(self, works: list[Work]) -> bool:
+        """A weight's first step does more than run a kernel, so there the host does look at the gate."""
+        gate = self._launcher.gate
+        return gate is not None and any(cohort["step"] == 0 for work in works for cohort in work.cohorts) and not gate
+
+    def _count_step(self, cohort: Cohort, counters: Mapping[str, Any]) -> None:
+        if self._counters_before is not None:
+            self._counters_before.append((cohort, {name: cohort[name] for name in counters}))
+        cohort.set_counters(counters)
 
     def _is_probe(self) -> bool:
         """Whether this is a step on zero gradients that is only meant to make state appear.
@@ -272,8 +303,7 @@ class KernelOptimizer(torch.optim.Optimizer):
         runs = (lambda: [self._runs(param) for param in work.params]) if by_piece else None
         totals = self._launcher.run(function, work.columns, scalars, work.cohort_of, runs=runs, factors=factors)
         for cohort, (counters, _) in zip(work.cohorts, advances, strict=True):
-            for state in cohort.states:
-                state.update(counters)
+            self._count_step(cohort, counters)
         return totals
 
     def _tensor_means(self, work: Work, sums: torch.Tensor | None) -> torch.Tensor:

@@ -29,6 +29,10 @@ class Cohort:
     def __getitem__(self, counter: str) -> Any:
         return self.states[0][counter]
 
+    def set_counters(self, counters: Mapping[str, Any]) -> None:
+        for state in self.states:
+            state.update(counters)
+
 
 @dataclass
 class Work:

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import sharded_sf
-from sharded_sf.checkpoint.ranks import Ranks
 from sharded_sf.checkpoint.save import PendingSave
 from sharded_sf.pretrain import changes, cluster, handover
 from sharded_sf.pretrain.config import TrainConfig
@@ -20,6 +19,7 @@ from sharded_sf.pretrain.metrics import rewind_metrics
 from sharded_sf.pretrain.optimizers import hyperparameters, missing_state
 from sharded_sf.pretrain.output import OutputFolder, same_place
 from sharded_sf.pretrain.run import Run
+from sharded_sf.pretrain.watchdog import watchdog
 
 log = logging.getLogger(__name__)
 
@@ -51,8 +51,6 @@ class Checkpoints:
         self._saved_step, self._saved_at = 0, time.monotonic()
         self._pending: PendingSave | None = None
         self._awaits_proof = False
-        # Making the writers' group needs the launcher, and its death is one of the reasons to save.
-        Ranks().for_background()
 
     def save(self, progress: Progress) -> PendingSave:
         """Copy the state to host memory, and write it in the background."""
@@ -98,7 +96,7 @@ class Checkpoints:
         """Finish the save in flight, and raise if it failed."""
         pending, self._pending = self._pending, None
         if pending is not None:
-            with cluster.watchdog(self._config.timeout_seconds):
+            with watchdog(self._config.timeout_seconds):
                 pending.wait()
             cluster.on_main(self._ledger.prune)
 

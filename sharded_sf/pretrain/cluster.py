@@ -1,11 +1,8 @@
-"""Joining the ranks of a launch, and passing Python objects between them."""
+"""Joining the ranks of a launch, and what the trainer asks of them all."""
 
-import contextlib
-import faulthandler
 import os
-import sys
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -13,6 +10,10 @@ import torch
 import torch.distributed as dist
 
 from sharded_sf.pretrain.errors import ConfigError
+from sharded_sf.pretrain.rendezvous import meet_the_ranks
+from sharded_sf.pretrain.watchdog import watch_attempt
+from sharded_sf.ranks import Ranks
+from sharded_sf.ranks.network import gloo_interface
 
 T = TypeVar("T")
 
@@ -34,16 +35,27 @@ def join(timeout_seconds: float) -> None:
         return
     # DeepSpeed calls collectives by names that torch has deprecated, which would print at every step.
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
+    own_rank, world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    if uses_gpu():
+        _take_own_gpu()
     timeout = timedelta(seconds=timeout_seconds)
-    store, own_rank, world_size = next(dist.rendezvous("env://", timeout=timeout))
-    # The launcher's store outlives a restart, and still holds the addresses of the ranks that died.
-    store = dist.PrefixStore(f"attempt-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
-    on_gpu = uses_gpu()
-    if on_gpu:
-        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-    backend = "nccl" if on_gpu else "gloo"
+    attempt, store = meet_the_ranks(own_rank, world_size, timeout)
+    watch_attempt(attempt.connect(timeout))
+    # For good, because on CPUs the engines make gloo groups of their own.
+    os.environ.update(gloo_interface(store, is_last_rank=own_rank == world_size - 1))
+    backend = "nccl" if uses_gpu() else "gloo"
     dist.init_process_group(backend, store=store, rank=own_rank, world_size=world_size, timeout=timeout)
-    _host_group(timeout)
+    Ranks().connect()
+
+
+def _take_own_gpu() -> None:
+    local_rank, gpus = int(os.environ["LOCAL_RANK"]), torch.cuda.device_count()
+    if (ranks := int(os.environ.get("LOCAL_WORLD_SIZE", local_rank + 1))) > gpus:
+        raise ConfigError(
+            f"this node starts {ranks} ranks, but each needs a GPU and it has {gpus}: "
+            f"pass --num_processes to `accelerate launch`, with {gpus} for each node"
+        )
+    torch.cuda.set_device(local_rank)
 
 
 def leave() -> None:
@@ -53,6 +65,10 @@ def leave() -> None:
 
 def uses_gpu() -> bool:
     return torch.cuda.is_available() and os.environ.get("ACCELERATE_USE_CPU", "").lower() not in ("1", "true")
+
+
+def cores_for_a_rank() -> int:
+    return max(1, len(os.sched_getaffinity(0)) // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
 
 
 def _refuse_separate_copies() -> None:
@@ -68,37 +84,9 @@ def _refuse_separate_copies() -> None:
         )
 
 
-_host_groups: dict[Any, Any] = {}
-
-
-def _host_group(timeout: timedelta | None = None) -> Any:
-    """A gloo group, so that passing an object never waits for a GPU."""
-    if dist.group.WORLD not in _host_groups:
-        _host_groups[dist.group.WORLD] = dist.new_group(backend="gloo", timeout=timeout)
-    return _host_groups[dist.group.WORLD]
-
-
-def deal(make_shares: Callable[[], Sequence[T]]) -> T:
-    """Call a function on rank 0 and give each rank its item of the result. Its error is raised on all."""
-    if size() == 1:
-        return make_shares()[0]
-    shares: list[Any] | None = None
-    if rank() == 0:
-        try:
-            shares = list(make_shares())
-        except Exception as error:
-            shares = [error] * size()
-    received: list[Any] = [None]
-    dist.scatter_object_list(received, shares, src=0, group=_host_group())
-    share = shares[0] if shares else received[0]  # rank 0's own error keeps its traceback
-    if isinstance(share, Exception):
-        raise share
-    return share
-
-
 def on_main(function: Callable[[], T]) -> T:
     """Call a function on rank 0 alone. Every rank waits for it, and gets its result or its error."""
-    return deal(lambda: [function()] * size())
+    return Ranks().on_main(function)
 
 
 def summed(values: torch.Tensor) -> list[Any]:
@@ -106,19 +94,3 @@ def summed(values: torch.Tensor) -> list[Any]:
     if size() > 1:
         dist.all_reduce(values)
     return values.tolist()
-
-
-@contextlib.contextmanager
-def watchdog(seconds: float) -> Iterator[None]:
-    """End this rank, and print where it stood, if the block takes so long that another must have died.
-
-    The engines make process groups with time-outs of their own, so only this holds under all of them.
-    """
-    if size() == 1:
-        yield
-        return
-    faulthandler.dump_traceback_later(seconds, exit=True, file=sys.__stderr__ or sys.stderr)
-    try:
-        yield
-    finally:
-        faulthandler.cancel_dump_traceback_later()

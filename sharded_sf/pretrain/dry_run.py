@@ -1,5 +1,6 @@
 """Making the checks of a real start, and sizing the model and its state without allocating them."""
 
+import glob
 from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -27,9 +28,9 @@ from sharded_sf.pretrain.starting_point import candidates
 # Bytes for a parameter in bf16 training, beside the optimizer's state: (on every rank, divided among them).
 _WEIGHTS_AND_GRADIENTS = {
     "DDP": (8, 0),  # fp32 weights and gradients
-    "ZeRO-1": (4, 4),  # bf16 weights and gradients; fp32 master
-    "ZeRO-2": (2, 6),
-    "ZeRO-3": (0, 8),
+    "ZeRO-1": (8, 4),  # bf16 weights and gradients, and the gradients' fp32 sum; fp32 master
+    "ZeRO-2": (2, 8),
+    "ZeRO-3": (0, 10),
     "FSDP2": (0, 8),
 }
 
@@ -94,7 +95,13 @@ def dry_run(config: TrainConfig) -> str:
 def _open_data(config: TrainConfig, tokenizer: Tokenizer) -> tuple[Mixture | None, str]:
     if remote := [source.path for source in config.data.mix if source.path and is_hub_name(source.path)]:
         return None, f"not read, because {remote[0]} is no local path and is taken for a hub name"
+    if config.dry_run_ranks > 1 and (absent := [s.path for s in config.data.mix if s.path and not _exists(s.path)]):
+        return None, f"not read, because {absent[0]} is not on this machine"
     return Mixture(config, cluster.on_main(lambda: open_sources(config, tokenizer))), "the first batch was read"
+
+
+def _exists(pattern: str) -> bool:
+    return bool(glob.glob(f"{Path(pattern).expanduser()}*", recursive=True))  # noqa: PTH207 - it may be absolute
 
 
 def _resume(run: _UnbuiltRun, starts: list[Path]) -> tuple[Path | None, Progress]:

@@ -14,6 +14,12 @@ class ConfigError(TrainingError):
     """The options are wrong, or do not fit the launch or the run that they resume."""
 
 
+class RendezvousError(TrainingError):
+    """The ranks did not all meet."""
+
+    on_every_rank = False
+
+
 class DataError(TrainingError):
     """A source is missing, empty or malformed."""
 

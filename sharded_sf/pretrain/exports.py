@@ -19,6 +19,7 @@ from sharded_sf.pretrain.metrics import records_in
 from sharded_sf.pretrain.output import OutputFolder, is_taken
 from sharded_sf.pretrain.plot import plot_losses
 from sharded_sf.pretrain.run import Run
+from sharded_sf.pretrain.watchdog import watchdog
 
 log = logging.getLogger(__name__)
 
@@ -76,7 +77,7 @@ class Exports(ExitStack):
         """Finish the export in flight, and raise if it failed."""
         if self._in_flight:
             (step, write), self._in_flight = self._in_flight, None
-            with cluster.watchdog(self._run.config.timeout_seconds):
+            with watchdog(self._run.config.timeout_seconds):
                 write.wait()
             self._finish_job()
             cluster.on_main(lambda: self._ledger.settle_export(step))

@@ -1,12 +1,9 @@
-"""The training loop."""
+"""A whole run: its start or resume, its steps, and the model at its end."""
 
 import contextlib
 import logging
-import math
 import sys
 from collections.abc import Iterator
-from itertools import chain, islice, pairwise
-from typing import Any
 
 import sharded_sf
 from sharded_sf.checkpoint.save import finish_saves
@@ -15,7 +12,7 @@ from sharded_sf.pretrain.budget import describe_length, last_step
 from sharded_sf.pretrain.checkpoints import Checkpoints, Progress
 from sharded_sf.pretrain.config import TrainConfig
 from sharded_sf.pretrain.dry_run import dry_run
-from sharded_sf.pretrain.errors import ConfigError, DataError, DivergedError, TrainingError
+from sharded_sf.pretrain.errors import ConfigError, TrainingError
 from sharded_sf.pretrain.exports import Exports
 from sharded_sf.pretrain.ledger import Ledger
 from sharded_sf.pretrain.output import OutputFolder
@@ -23,25 +20,13 @@ from sharded_sf.pretrain.parallel import accelerator_for
 from sharded_sf.pretrain.preflight import Rehearsal, lack_of_room, room_needed
 from sharded_sf.pretrain.report import Report, logging_to
 from sharded_sf.pretrain.run import Run
-from sharded_sf.pretrain.speed import Speedometer
 from sharded_sf.pretrain.starting_point import candidates
+from sharded_sf.pretrain.steps import Observer, Steps
 from sharded_sf.pretrain.stopping import StopRequest, deferring_signals
 
+__all__ = ["Observer", "train"]
+
 log = logging.getLogger(__name__)
-
-
-class Observer:
-    """Subclass this to watch a run. Every rank calls each method, so they may use collectives."""
-
-    def on_start(self, run: Run, step: int) -> None:
-        """The model is built, and resumed if `step` is not 0."""
-
-    def on_step(self, run: Run, metrics: dict[str, Any]) -> None:
-        """A step, and its validation if one was due, is done. What rank 0 adds to `metrics` is logged."""
-
-    def may_stop_after(self, step: int) -> bool:
-        """False puts a requested stop, or a save by elapsed time, off by a step. All ranks must agree."""
-        return True
 
 
 def train(config: TrainConfig, observer: Observer | None = None) -> None:
@@ -73,7 +58,7 @@ def train(config: TrainConfig, observer: Observer | None = None) -> None:
             checkpoints.rewind_folder(progress.step)
             exports.catch_up()
             with Report(config, accelerator, progress.step, run.last_step) as report:
-                finished = _train_steps(run, progress, checkpoints, exports, report, stop, observer or Observer())
+                finished = Steps(run, progress, checkpoints, exports, report, stop, observer).take_all()
             checkpoints.wait()
             exports.wait()
             cluster.on_main(ledger.prune)
@@ -107,91 +92,6 @@ def _saving() -> Iterator[None]:
     finally:
         with contextlib.suppress(Exception):  # the writer has logged it, and another error is on its way
             finish_saves()
-
-
-def _train_steps(
-    run: Run,
-    progress: Progress,
-    checkpoints: Checkpoints,
-    exports: Exports,
-    report: Report,
-    stop: StopRequest,
-    observer: Observer,
-) -> bool:
-    """Returns whether the run reached its end. Either way, its last step is being saved."""
-    config = run.config
-    observer.on_start(run, progress.step)
-    speedometer = Speedometer(config, run.engine.module, run.parallel.device)
-
-    def save() -> None:
-        report.sync()
-        checkpoints.save(progress)
-
-    batches = run.data.batches(progress.batch, progress.position)
-    remaining = chain(islice(batches, None if run.last_step is None else run.last_step - progress.step), [None])
-    try:
-        for batch, upcoming in pairwise(remaining):
-            assert batch is not None
-            is_last = upcoming is None
-            with cluster.watchdog(config.timeout_seconds):
-                flags = [bool(stop), checkpoints.is_overdue(), checkpoints.write_has_ended(), exports.has_ended()]
-                metrics, flags = run.step(progress.step + 1, batch.tokens, flags)
-                stopping, overdue, write_ended, export_ended = flags
-                progress.advance(batch, batch.size, skipped="skipped" in metrics)
-                if (stopping or overdue) and not observer.may_stop_after(progress.step):
-                    stopping = overdue = False
-                metrics |= {"batch": progress.batch, "tokens": progress.tokens, **speedometer.read(batch.size)}
-                leaves_a_model = is_last or (stopping and config.is_endless)
-                if leaves_a_model or _is_due(progress, config.validate_every):
-                    metrics |= run.validate()
-                observer.on_step(run, metrics)
-                speedometer.restart()
-                report.write(metrics)
-
-            if write_ended:
-                checkpoints.wait()
-            if cause := _divergence(config, progress, metrics):
-                checkpoints.wait()
-                raise DivergedError(f"the run diverged at step {progress.step}: {cause}")
-            if export_ended:
-                exports.wait()
-            if not progress.skipped_in_a_row:
-                checkpoints.vouch(metrics["loss"])
-
-            is_routine = (overdue or _is_due(progress, config.save_every)) and not progress.skipped_in_a_row
-            saving = stopping or is_last or is_routine or _is_due(progress, config.keep_every)
-            if _is_due(progress, config.export_every):
-                report.sync()
-                exports.begin(progress, with_checkpoint=saving)
-            elif saving:
-                save()
-            if leaves_a_model and not progress.skipped_in_a_row:
-                checkpoints.vouch(metrics["val_loss"])  # no later step will try these weights
-            if stopping and not is_last:
-                return False
-    except DataError as error:
-        if error.on_every_rank:
-            save()
-            checkpoints.wait()
-        raise
-    finally:
-        batches.close()
-    if progress.step == 0:
-        raise DataError("the data cannot fill one batch")
-    save()
-    return True
-
-
-def _is_due(progress: Progress, every: int | None) -> bool:
-    return every is not None and progress.step % every == 0
-
-
-def _divergence(config: TrainConfig, progress: Progress, metrics: dict[str, Any]) -> str | None:
-    if progress.skipped_in_a_row >= config.max_skipped_steps:
-        return f"the gradient has not been finite for {progress.skipped_in_a_row} steps"
-    if not math.isfinite(metrics.get("val_loss", 0)):
-        return "the validation loss is not finite"
-    return None
 
 
 def _show(sample: str) -> None:

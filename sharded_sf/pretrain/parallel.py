@@ -5,10 +5,12 @@ import math
 import os
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
+from datetime import timedelta
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from accelerate import Accelerator, DistributedType, InitProcessGroupKwargs
 from accelerate.state import AcceleratorState
 from accelerate.tracking import get_available_trackers
@@ -19,11 +21,13 @@ from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
+from sharded_sf.optim.base import KernelOptimizer
 from sharded_sf.pretrain import cluster
 from sharded_sf.pretrain.config import TrainConfig
 from sharded_sf.pretrain.errors import ConfigError
 from sharded_sf.pretrain.model import apply_options, blocks_of, build_model
 from sharded_sf.pretrain.optimizers import build_optimizer, require_elementwise
+from sharded_sf.pretrain.outcome import Outcome
 
 _GRAPHS_FOR_A_SIZE = 8  # torch's own limit
 _REFUSED_SETTINGS = {
@@ -36,6 +40,7 @@ _REFUSED_SETTINGS = {
 class Parallel(ABC):
     """The model and its optimizer, as one engine spreads them over the ranks."""
 
+    engine_name: str
     model: Any
     optimizer: Any  # as the engine wraps it
 
@@ -51,9 +56,12 @@ class Parallel(ABC):
         torch.manual_seed(config.seed)
         self._build(description)
 
+    def __str__(self) -> str:
+        return f"{self.engine_name} in {'bf16' if self.in_bf16 else 'fp32'}"
+
     @abstractmethod
     def _build(self, description: Any) -> None:
-        """Set `model` and `optimizer`."""
+        """Set `engine_name`, `model` and `optimizer`."""
 
     @abstractmethod
     def _micro_batch(self, is_last: bool) -> contextlib.AbstractContextManager[Any]:
@@ -76,24 +84,33 @@ class Parallel(ABC):
             losses.append(loss.detach())
         return torch.stack(losses).mean()
 
-    def step(self, to_sum: Sequence[torch.Tensor], *, clip: bool = True) -> tuple[float, list[float]]:
-        """Clip and step, unless the gradient is not finite. Returns its norm, and the ranks' sums of scalars."""
+    def step(self, loss: torch.Tensor, *, clip: bool = True) -> Outcome:
+        """Clip and step, unless the gradient is not finite."""
         parameters = [parameter for parameter in self.model.parameters() if parameter.grad is not None]
         norm = torch.nn.utils.get_total_norm([parameter.grad for parameter in parameters])
         norm = norm.full_tensor() if isinstance(norm, DTensor) else norm
-        grad_norm, sums = self._read(norm, to_sum)
-        if math.isfinite(grad_norm):
-            if clip and (limit := self.config.max_grad_norm) and grad_norm > limit:
-                torch.nn.utils.clip_grads_with_norm_(parameters, limit, norm)
+        if clip and self.config.max_grad_norm:
+            torch.nn.utils.clip_grads_with_norm_(parameters, self.config.max_grad_norm, norm)
+        means, take_back = self._means_over_ranks(norm, loss), None
+        is_finite = means[0].isfinite()
+        if isinstance(self.optimizer, KernelOptimizer):
+            with self.optimizer.stepping_only_if(is_finite) as take_back:
+                self._update()
+        elif is_finite:  # this waits for the device
             self._update()
         self.model.zero_grad()
-        return grad_norm, sums
+        return Outcome(means, take_back)
 
-    def _read(self, norm: torch.Tensor | float, to_sum: Sequence[torch.Tensor]) -> tuple[float, list[float]]:
-        """The scalars travel with the norm, so that a step waits for the device only once."""
-        values = [torch.as_tensor(value).to(self.device, torch.float32) for value in (norm, *to_sum)]
-        norms, *sums = cluster.summed(torch.stack(values))
-        return norms / cluster.size(), sums
+    def _means_over_ranks(self, *scalars: torch.Tensor | float) -> torch.Tensor:
+        values = torch.stack([torch.as_tensor(value).to(self.device, torch.float32) for value in scalars])
+        if cluster.size() > 1:
+            dist.all_reduce(values)
+        return values.double() / cluster.size()
+
+    def _set_timeouts(self, groups: Iterable[dist.ProcessGroup]) -> None:
+        """An engine makes its process groups with torch's default time-out, at which NCCL would end the job."""
+        for group in groups:
+            group.set_timeout(timedelta(seconds=self.config.timeout_seconds))
 
     def _backward(self, loss: torch.Tensor) -> None:
         (loss / self.micro_batches).backward()
@@ -106,16 +123,28 @@ class Replicated(Parallel):
     """One process, or DDP. The weights are fp32, and bf16 means autocast."""
 
     def _build(self, description: Any) -> None:
+        self.engine_name = "DDP" if cluster.size() > 1 else "no engine"
         self.model = build_model(self.config.model, description).to(self.device)
         apply_options(self.model, self.config.model)
+        if self.in_bf16:  # autocast leaves an embedding, and so the whole residual stream, in fp32
+            self.model.get_input_embeddings().register_forward_hook(lambda _, __, output: output.bfloat16())
         self.optimizer = build_optimizer(self.model.named_parameters(), self.config)
         if cluster.size() > 1:
-            self.model = DistributedDataParallel(self.model)
-            # DDP rearranges its buckets after one pass, and with them the order of its sums. A pass now
-            # makes the first step after a resume round as it does in an unbroken run.
-            shape = (self.micro_batch_size, self.config.context)
-            self.forward(torch.zeros(shape, dtype=torch.int64, device=self.device)).logits.mean().backward()
-            self.optimizer.zero_grad()
+            self._wrap_in_ddp()
+
+    def _wrap_in_ddp(self) -> None:
+        model, saved = self.model, self.model.state_dict().keys()
+        if self.config.model.compile:  # Dynamo would cut each block at the edges of DDP's buckets
+            torch._dynamo.config.optimize_ddp = False
+        # A buffer that is not saved, such as RoPE's, is the same on every rank.
+        has_state = any(name in saved for name, _ in model.named_buffers())
+        self.model = DistributedDataParallel(model, broadcast_buffers=has_state, gradient_as_bucket_view=True)
+        # DDP rearranges its buckets after one pass, and with them the order of its sums. A pass now makes the first
+        # step after a resume round as it does in an unbroken run. One position's logits are enough for it.
+        tokens = torch.zeros(self.micro_batch_size, self.config.context, dtype=torch.int64, device=self.device)
+        with model.get_output_embeddings().register_forward_pre_hook(lambda _, inputs: inputs[0][:, :1]):
+            self.forward(tokens).logits.mean().backward()
+        self.optimizer.zero_grad()
 
     def forward(self, tokens: torch.Tensor, **inputs: torch.Tensor) -> Any:
         with torch.autocast(self.device.type, torch.bfloat16, enabled=self.in_bf16):
@@ -132,6 +161,8 @@ class FullySharded(Parallel):
         self.model = build_model(self.config.model, description, weightless=True)
         apply_options(self.model, self.config.model)
         mesh = self._mesh()
+        self.engine_name = "FSDP2" if mesh.ndim == 1 else "HSDP"
+        self._set_timeouts(mesh.get_all_groups())
         policy = MixedPrecisionPolicy(torch.bfloat16 if self.in_bf16 else None, reduce_dtype=torch.float32)
         reshard = parse_flag_from_env("FSDP_RESHARD_AFTER_FORWARD", default=True)
         for block in reversed(blocks_of(self.model)):  # inner ones first
@@ -174,6 +205,7 @@ class ZeRO(Parallel):
 
     def _build(self, description: Any) -> None:
         plugin = self.accelerator.state.deepspeed_plugin
+        self.engine_name = f"ZeRO-{plugin.zero_stage}"
         self._partitioned = plugin.zero_stage > 0
         settings = plugin.deepspeed_config
         if settings.get("gradient_clipping", "auto") not in ("auto", self.config.max_grad_norm or 0):
@@ -193,6 +225,9 @@ class ZeRO(Parallel):
         apply_options(model, self.config.model)
         optimizer = build_optimizer(model.named_parameters(), self.config)
         self.model, self.optimizer = self.accelerator.prepare(model, optimizer)
+        self._set_timeouts([self.model.data_parallel_group, self.model.seq_data_parallel_group])
+        if self.model.zero_use_cpu_optimizer() and torch.get_num_threads() == 1:
+            torch.set_num_threads(cluster.cores_for_a_rank())  # the step runs on these, and launchers allow only one
 
     def set_batch_tokens(self, tokens: int) -> None:
         super().set_batch_tokens(tokens)
@@ -200,11 +235,12 @@ class ZeRO(Parallel):
         self.model.set_train_micro_batch_size(self.micro_batch_size)
         self.model.set_train_batch_size(tokens // self.config.context)
 
-    def step(self, to_sum: Sequence[torch.Tensor], *, clip: bool = True) -> tuple[float, list[float]]:
+    def step(self, loss: torch.Tensor, *, clip: bool = True) -> Outcome:
         if not self._partitioned:
-            return super().step(to_sum, clip=clip)
+            return super().step(loss, clip=clip)
         self._update()
-        return self._read(self.model.get_global_grad_norm() if self.model.was_step_applied() else math.nan, to_sum)
+        norm = self.model.get_global_grad_norm() if self.model.was_step_applied() else math.nan
+        return Outcome(self._means_over_ranks(norm, loss))
 
     def _micro_batch(self, is_last: bool) -> contextlib.AbstractContextManager[Any]:
         self.model.set_gradient_accumulation_boundary(is_last)

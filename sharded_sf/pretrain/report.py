@@ -19,7 +19,8 @@ from sharded_sf.pretrain.errors import ConfigError, writing_to
 from sharded_sf.pretrain.metrics import records_in
 from sharded_sf.pretrain.output import METRICS
 
-TIMINGS = ("tokens_per_second", "mfu", "peak_memory_gib")  # all else is the same in a repeat of a run
+# Every other metric is the same in a repeat of a run.
+TIMINGS = ("tokens_per_second", "mfu", "peak_memory_gib", "data_wait_seconds")
 
 log = logging.getLogger(__name__)
 

@@ -3,7 +3,6 @@
 import math
 import resource
 import sys
-import time
 from typing import Any
 
 import torch
@@ -11,6 +10,7 @@ import torch
 from sharded_sf.pretrain import cluster
 from sharded_sf.pretrain.config import TrainConfig
 from sharded_sf.pretrain.model import whole_shape
+from sharded_sf.pretrain.outcome import Moment
 
 # Dense bf16. The first that is part of the device's name applies.
 _PEAK_TFLOPS = {
@@ -52,13 +52,12 @@ class Speedometer:
         self.restart()
 
     def restart(self) -> None:
-        self._since = time.perf_counter()
+        self._since = Moment(self._device)
 
-    def read(self, tokens: int) -> dict[str, float | None]:
-        """The figures of the step that has just ended, with all that happened since the one before."""
-        since = self._since
-        self.restart()
-        rate = tokens / (self._since - since)
+    def read(self, tokens: int, finished: Moment) -> dict[str, float | None]:
+        """Return the figures of a step, with all that happened since the one before."""
+        rate = tokens / finished.seconds_since(self._since)
+        self._since = finished
         return {
             "tokens_per_second": rate,
             "mfu": self._peak_rate and rate / self._peak_rate,

@@ -26,7 +26,7 @@ def looks_alone(setup):
     ):
         if dist.get_rank() == 0:
             with (
-                patch.object(meeting, "_timeout_of", lambda _: timedelta(seconds=0.3)),
+                patch.object(meeting, "default_timeout", lambda: timedelta(seconds=0.3)),
                 pytest.raises(TimeoutError, match=r"1 of 2 have come.*sharded_sf\.averaged"),
             ):
                 run.model.state_dict()
@@ -49,7 +49,7 @@ def test_it_waits_as_long_as_the_process_group(ranks):
 
 
 def timeout_of_the_world():
-    return meeting._timeout_of(dist.group.WORLD)
+    return meeting.default_timeout()
 
 
 def raises_inside_averaged(setup):

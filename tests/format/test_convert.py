@@ -59,7 +59,7 @@ def test_any_piece_reads_from_any_layout(tmp_path, seed):
     arrays, rng = write_sample(tmp_path / "a", seed), np.random.default_rng(seed + 100)
     for (name, slot), array in arrays.items():
         for piece in random_pieces(rng, name, array.shape)[:4]:
-            reader = Reader(tmp_path / "a", wanted={(name, slot): [piece]}, near=rng.random())
+            reader = Reader(tmp_path / "a", wanted={(name, slot): [piece]}, like_rank=(int(rng.integers(9)), 9))
             assert reader.read(slot, piece).tobytes() == elements(array, piece).tobytes()
 
 

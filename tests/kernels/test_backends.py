@@ -57,11 +57,10 @@ CASES = [
 ]
 
 
+@pytest.mark.usefixtures("exact_square_root")
 @pytest.mark.parametrize("backend", ["triton", "eager"])
 @pytest.mark.parametrize(("kind", "dtype", "options"), CASES, ids=str)
-def test_same_bits(backend, kind, dtype, options, monkeypatch):
-    # torch's square root on a CPU is MKL's, which is sometimes a bit off the exactly rounded one.
-    monkeypatch.setattr(torch, "sqrt", lambda tensor: torch.from_numpy(np.sqrt(tensor.numpy())))
+def test_same_bits(backend, kind, dtype, options):
     assert_identical(exercise(backend, kind, dtype, options), exercise("numba", kind, dtype, options))
 
 

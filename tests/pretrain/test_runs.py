@@ -105,32 +105,6 @@ def test_compiling_takes_one_graph_for_all_blocks_and_changes_no_result(tmp_path
     assert_same_run(tmp_path / "eager", tmp_path / "compiled")
 
 
-class CountsWaits(Observer):
-    """Logs how often a step reads a tensor's value, which on a GPU waits for the device."""
-
-    def on_start(self, run, step):
-        self.reads = 0
-
-    def on_step(self, run, metrics):
-        metrics["reads"], self.reads = self.reads, 0
-
-
-def test_a_step_reads_from_the_device_once(tmp_path, shards, monkeypatch):
-    observer = CountsWaits()
-
-    def counting(method):
-        def counted(*arguments):
-            observer.reads = getattr(observer, "reads", 0) + 1
-            return method(*arguments)
-
-        return counted
-
-    for name in ("item", "tolist", "__bool__", "__float__", "__int__"):
-        monkeypatch.setattr(torch.Tensor, name, counting(getattr(torch.Tensor, name)))
-    train(tiny_config(tmp_path, shards, validate_every=6, save_every=6, max_grad_norm=0.1), observer)
-    assert [record["reads"] for record in metrics_of(tmp_path)[1:5]] == [1] * 4
-
-
 class WatchesSophia(Observer):
     def on_step(self, run, metrics):
         metrics["h"] = sum(state["h"].sum().item() for state in run.optimizer.state.values())

@@ -72,7 +72,7 @@ class _RoundTrip:
 
     def _part(self, job: Job, column: int) -> Piece:
         piece = self.team.pieces[job.name][column]
-        return piece.part(*map(piece.count_before, job.span))
+        return piece.part(*map(piece.count_before, job.span)).renamed(job.name)
 
     def stages(self, device: torch.device, fill: Kernel, apply: Kernel) -> Iterator[None]:
         """Yields wherever it has started a transfer that other work can hide."""

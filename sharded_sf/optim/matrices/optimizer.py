@@ -129,8 +129,7 @@ class MatrixOptimizer(KernelOptimizer):
         for exchange in layout.exchanges(matrices) if matrices else ():
             exchange.run(work.columns["weight"][0].device, fill, apply)
         for cohort, (counters, _) in pairs:
-            for state in cohort.states:
-                state.update(counters)
+            self._count_step(cohort, counters)
 
     def _sort(self, work: Work, layout: Layout) -> tuple[dict[str, tuple[int, Place]], list[list[_Cut]]]:
         """The matrices by name, each with its job in `work`; and the rest, in lots that have the same operands."""

@@ -14,6 +14,7 @@ from sharded_sf.pretrain.config import TrainConfig
 from sharded_sf.pretrain.data.prefetch import prefetched
 from sharded_sf.pretrain.data.source import OutOfData, Source
 from sharded_sf.pretrain.data.stream import Stream
+from sharded_sf.ranks import Ranks
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +44,7 @@ class Mixture:
             return
         # Rank 0 alone reads a stream, so the files need not divide among the ranks.
         with closing(prefetched(self._read(0, 1, after, position), _BATCHES_AHEAD)) as whole:
-            while batch := cluster.deal(lambda: _split(next(whole, None))):
+            while batch := Ranks().deal(lambda: _split(next(whole, None))):
                 yield batch
 
     def _read(self, rank: int, ranks: int, after: int, position: Any) -> Iterator[Batch]:

@@ -43,14 +43,20 @@ class Tokenizer:
     def _encode(self, documents: Sequence[str]) -> list[np.ndarray]:
         if self.name == BYTES:
             return [np.frombuffer(document.encode(), np.uint8) for document in documents]
-        encoded = self.pretrained(
-            list(documents),
-            add_special_tokens=False,
-            split_special_tokens=True,  # a document that spells out "<|endoftext|>" does not end there
-            return_attention_mask=False,
-            verbose=False,
-        )
-        return [np.array(tokens, self.dtype) for tokens in encoded["input_ids"]]
+        return [np.array(tokens, self.dtype) for tokens in self._token_ids(list(documents))]
+
+    def _token_ids(self, documents: list[str]) -> list[list[int]]:
+        """A document that spells out "<|endoftext|>" does not end there."""
+        if not self.pretrained.is_fast:
+            return self.pretrained(
+                documents, add_special_tokens=False, split_special_tokens=True, verbose=False
+            ).input_ids
+        # Through `transformers`, the same call would also work out offsets and masks, while it holds the GIL.
+        backend = self.pretrained.backend_tokenizer
+        backend.no_truncation()
+        backend.no_padding()
+        backend.encode_special_tokens = True
+        return [encoding.ids for encoding in backend.encode_batch_fast(documents, add_special_tokens=False)]
 
     @functools.cached_property
     def fingerprint(self) -> str:
