@@ -4,6 +4,7 @@ import random
 import statistics
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import chain
 
 import torch
 
@@ -56,5 +57,5 @@ def race(functions: Mapping[str, Callable[[], object]], rounds: int = 7) -> dict
 
 def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     print(f"\n### {title}\n")
-    for row in (header, ["---"] * len(header), *rows):
+    for row in chain([header, ["---"] * len(header)], rows):  # each row shows as soon as it is made
         print("| " + " | ".join(map(str, row)) + " |", flush=True)

@@ -10,7 +10,8 @@ import os
 import statistics
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -160,17 +161,17 @@ def on_rank(rank: int, store: str, only: str, rounds: int) -> None:
         "ZeRO-3": (lambda *args: under_zero(3, *args), ["DeepSpeed's Muon"]),
         "FSDP2": (under_fsdp2, ["torch.optim.Muon", "torchtitan's DistMuon"]),
     }
-    rows = []
-    for model, sizes in MODELS.items():
-        for engine, (build, peers) in engines.items():
+
+    def rows() -> Iterator[list[str]]:
+        for (model, sizes), (engine, (build, peers)) in product(MODELS.items(), engines.items()):
             if only in f"{model} {engine}":
                 added = added_seconds({name: build(sizes, name) for name in ("idle", "ours", *peers)}, rounds)
                 for peer in peers:
                     times = [f"{added[name] * 1e3:.0f}" for name in ("ours", peer)]
-                    rows.append([model, engine, peer, *times, f"{added['ours'] / added[peer]:.2f}"])
-    if rank == 0:
-        header = ["Model", "Engine", "Peer", "Ours, ms", "The peer, ms", "Ours over the peer's"]
-        print_table("What the optimizer adds to an iteration on two ranks", header, rows)
+                    yield [model, engine, peer, *times, f"{added['ours'] / added[peer]:.2f}"]
+
+    header = ["Model", "Engine", "Peer", "Ours, ms", "The peer, ms", "Ours over the peer's"]
+    print_table("What the optimizer adds to an iteration on two ranks", header, rows()) if rank == 0 else list(rows())
     dist.destroy_process_group()
 
 
