@@ -97,7 +97,7 @@ def _train_with_chunks_of(logits: int, config: TrainConfig) -> None:
 
 
 def stream_on_rank_0() -> Rows:
-    """Text that is tokenized as it is read. The tokenizer's own threads do not hold the GIL, so they are not counted."""
+    """Text that is tokenized as it is read. The tokenizer's own threads hold no GIL, so they do not count."""
     texts = [path.read_text(errors="replace") for path in sorted(Path(os.__file__).parent.glob("*.py"))]
     documents = [text[start : start + 4000] for text in texts for start in range(0, len(text), 4000)]
     tokenizer, start = Tokenizer("openai-community/gpt2"), time.thread_time()

@@ -20,6 +20,8 @@ def averaged_batch_norm(
     A layer that is in eval mode while the model trains is frozen, and keeps its statistics.
 
     Args:
+        model: the module whose BatchNorm layers are recomputed.
+        optimizer: as for `averaged`.
         batches: a few batches of training data. Each rank's statistics come from its own, except in SyncBatchNorm.
         forward: runs the model on one batch. By default a mapping gives keyword arguments, and a tuple or a list
             gives its first item.

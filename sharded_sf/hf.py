@@ -78,8 +78,10 @@ class ScheduleFreeCallback(TrainerCallback):
 
     def _settle_weight_decay(self, args: Any, optimizer: ScheduleFree) -> None:
         groups, own = optimizer.param_groups, optimizer.defaults["weight_decay"]
-        if self._optimizer_is_ready_made or "weight_decay" in optimizer.options_left_out:
-            if not any(group["weight_decay"] for group in groups):
+        was_left_out = "weight_decay" in optimizer.options_left_out
+        if self._optimizer_is_ready_made or was_left_out:
+            unchosen = own if was_left_out and args.weight_decay else 0  # a default yields to Trainer's argument
+            if all(group["weight_decay"] == unchosen for group in groups):
                 for group in groups:
                     group["weight_decay"] = args.weight_decay
             _check_agreement(args, "weight_decay", [group["weight_decay"] for group in groups])

@@ -1,6 +1,8 @@
 """`sharded-sf check` passes on a sound job, and each of its checks can fail."""
 
 import os
+import subprocess
+import sys
 import time
 from unittest import mock
 
@@ -137,3 +139,21 @@ def test_a_kernel_that_has_given_way_to_plain_torch_fails():
         kernels.check_optimizer("StableAdamW")
     with mock.patch.object(batch, "backend", lambda _: None), pytest.raises(kernels.CheckFailed, match="numba cannot"):
         kernels.check_optimizer("StableAdamW")
+
+
+ENDING_EARLY = """
+import signal, sys, time
+from sharded_sf.check import checklist, kernels, main, training
+
+kernels.OPTIMIZERS.clear()
+training.ShortRun.check_evaluation = lambda _: {}
+sys.exit(main(sys.argv[1:]))
+"""
+
+
+@pytest.mark.parametrize(("ending", "status"), [("time.sleep(600)", 1), ("signal.raise_signal(signal.SIGTERM)", 143)])
+def test_a_check_that_ends_early_leaves_no_folder(ending, status, tmp_path):
+    options = ["--output_dir", tmp_path, "--timeout_seconds", "2"]
+    result = subprocess.run([sys.executable, "-c", ENDING_EARLY.format(ending), *options], capture_output=True)
+    assert result.returncode == status and not any(tmp_path.iterdir())
+    assert (b"raise --timeout_seconds" in result.stdout) == (status == 1)

@@ -28,10 +28,12 @@ def test_a_users_edit_is_kept_unless_overwriting_is_asked_for(tmp_path, capsys):
     assert contents_of(tmp_path) == shipped()
 
 
-def test_a_file_in_the_place_of_the_folder_gives_one_line(tmp_path, capsys):
-    (tmp_path / "taken").write_text("mine")
-    assert main(["init", str(tmp_path / "taken")]) == 1
-    assert len(capsys.readouterr().err.splitlines()) == 1 and (tmp_path / "taken").read_text() == "mine"
+@pytest.mark.parametrize("obstacle", ["project", "project/launch", "project/launch/node.sh/notes"])
+def test_a_file_in_the_place_of_a_folder_gives_one_line_and_nothing_is_written(obstacle, tmp_path, capsys):
+    (tmp_path / obstacle).parent.mkdir(parents=True, exist_ok=True)
+    (tmp_path / obstacle).write_text("mine")
+    assert main(["init", str(tmp_path / "project"), "--overwrite"]) == 1
+    assert len(capsys.readouterr().err.splitlines()) == 1 and contents_of(tmp_path) == {obstacle: b"mine"}
 
 
 @pytest.fixture(scope="module")

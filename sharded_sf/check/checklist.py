@@ -2,9 +2,10 @@
 
 import contextlib
 import os
+import signal
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from operator import or_
 from pathlib import Path
@@ -16,13 +17,15 @@ from sharded_sf.check import kernels, network, training
 from sharded_sf.check.findings import CheckFailed, Finding, as_table
 from sharded_sf.format.errors import some_of
 from sharded_sf.pretrain import cluster
-from sharded_sf.pretrain.errors import TrainingError
+from sharded_sf.pretrain.errors import ConfigError, TrainingError
 from sharded_sf.ranks import Ranks
 
 _ROLL_CALL_SECONDS = 5
+_LAUNCH_REMEDY = "Change the launch as the message says. No other check has run."
+_TIME_OUT_REMEDY = "On a slow machine, raise --timeout_seconds. The checks after this one have not run."
 _LOST_RANK_REMEDY = (
     "Read the log of the first rank that is named. If none is, open all TCP ports between the nodes, and run again "
-    "with NCCL_DEBUG=INFO. On a slow machine, raise --timeout_seconds."
+    f"with NCCL_DEBUG=INFO. {_TIME_OUT_REMEDY}"
 )
 
 
@@ -31,12 +34,14 @@ def run_checks(output_dir: Path, timeout_seconds: float) -> list[Finding]:
     try:
         cluster.join(timeout_seconds)
     except (TrainingError, RuntimeError) as error:
-        findings = [Finding("ranks meet", False, str(error), network.MEETING_REMEDY)]
+        remedy = _LAUNCH_REMEDY if isinstance(error, ConfigError) else network.MEETING_REMEDY
+        findings = [Finding("ranks meet", False, str(error), remedy)]
         if os.environ.get("LOCAL_RANK", "0") == "0":  # rank 0 may be the one that is missing
             print(as_table(findings), flush=True)
         return findings
-    checklist = _Checklist(timeout_seconds)
-    with contextlib.suppress(_RanksLost), training.ScratchFolder(output_dir) as folder:
+    folder = training.ScratchFolder(output_dir)
+    checklist = _Checklist(timeout_seconds, clean_up=folder.close)
+    with contextlib.suppress(_RanksLost), _cleaning_up_on_sigterm(folder.close), folder:
         checklist.run("ranks meet", network.check_meeting, network.MEETING_REMEDY)
         checklist.run("all-reduce", network.check_all_reduce, network.ALL_REDUCE_REMEDY)
         checklist.run("slowest rank", network.check_pace, network.PACE_REMEDY)
@@ -51,13 +56,27 @@ def run_checks(output_dir: Path, timeout_seconds: float) -> list[Finding]:
     return checklist.findings
 
 
+@contextlib.contextmanager
+def _cleaning_up_on_sigterm(clean_up: Callable[[], None]) -> Iterator[None]:
+    def end(number: int, _: object) -> None:
+        clean_up()
+        os._exit(128 + number)  # an orderly exit would wait for the other ranks
+
+    earlier = signal.signal(signal.SIGTERM, end)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, earlier)
+
+
 class _RanksLost(Exception):
     """The ranks can no longer reach each other, so no further check can run."""
 
 
 class _Checklist:
-    def __init__(self, timeout_seconds: float) -> None:
+    def __init__(self, timeout_seconds: float, clean_up: Callable[[], None]) -> None:
         self.findings: list[Finding] = []
+        self._clean_up = clean_up
         self._ranks = Ranks()
         self._patience = 0.9 * timeout_seconds  # at the time-out itself, NCCL would end the process with no table
         # A connection of its own, because a thread that hangs may be holding the usual one.
@@ -94,6 +113,7 @@ class _Checklist:
     def _give_up(self, name: str) -> None:
         self._note_lost_ranks(name, f"it did not finish within {self._patience:g} seconds")
         self.print()
+        self._clean_up()
         os._exit(1)
 
     def _note_lost_ranks(self, name: str, cause: str) -> None:
@@ -107,7 +127,8 @@ class _Checklist:
                 asked = enumerate(keys if self._ranks.rank == 0 else [])
                 if silent := [rank for rank, key in asked if not self._store.check([key])]:
                     cause = f"rank {some_of(silent, most=16)} does not answer; {cause}"
-        self.findings.append(Finding(name, False, cause, _LOST_RANK_REMEDY))
+        remedy = _LOST_RANK_REMEDY if self._ranks.size > 1 else _TIME_OUT_REMEDY
+        self.findings.append(Finding(name, False, cause, remedy))
 
 
 def _describe(error: Exception) -> str:

@@ -45,6 +45,8 @@ def load_checkpoint(path: StrPath, model: Any, optimizer: Any, *, change_method:
     nothing has changed.
 
     Args:
+        path: a checkpoint's folder, sharded or consolidated.
+        model, optimizer: as for `save_checkpoint`.
         change_method: allow a checkpoint of another method, such as AdamW's. The optimizer then starts from the saved
             model, keeps the step and Adam's v, and has its own hyperparameters.
     """
@@ -79,10 +81,14 @@ def load_checkpoint(path: StrPath, model: Any, optimizer: Any, *, change_method:
 
 
 def load_weights(source: StrPath | Mapping[str, torch.Tensor], model: Any, optimizer: Any) -> None:
-    """Start afresh from a model: z = x = its weights, with no other state. Call it on every rank.
+    """Start afresh from a model, with z = x = its weights and no other state. Call it on every rank.
 
-    `source` is a checkpoint, whose x is taken; a safetensors file, a folder that `from_pretrained` takes, or
-    a peft adapter's; or a state dict. The optimizer keeps its own hyperparameters.
+    The optimizer keeps its own hyperparameters.
+
+    Args:
+        source: a checkpoint, whose x is taken; a safetensors file; a folder that `from_pretrained` takes; a peft
+            adapter's folder; or a state dict.
+        model, optimizer: as for `save_checkpoint`.
     """
     finish_saves()
     ranks, live = Ranks(), LiveRun(model, optimizer)
@@ -104,9 +110,11 @@ def load_weights(source: StrPath | Mapping[str, torch.Tensor], model: Any, optim
 
 
 def load_rank_state(path: StrPath, rank: int | None = None) -> Any:
-    """What this rank gave as `rank_state`: None if nothing, or if another number of ranks saved.
+    """Return what a rank gave to `save_checkpoint` as `rank_state`, or None. One rank may call it alone.
 
-    With `rank`, what that rank gave, whatever the number is now. No other rank need call it.
+    Args:
+        path: a checkpoint's folder.
+        rank: whose state to return. By default it is this rank's, and then None if another number of ranks saved.
     """
     manifest, ranks = read_manifest(path), Ranks()
     if rank is None and manifest.ranks != ranks.size:

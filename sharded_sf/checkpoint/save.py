@@ -81,6 +81,8 @@ def save_checkpoint(
     """Save the whole run to the folder `path`, replacing atomically any checkpoint there. Call on every rank.
 
     Args:
+        path: a folder on a file system that all ranks share.
+        model: the model, as its engine returned it.
         optimizer: one optimizer, a stack's wrapper or container of them, or a list.
         extra: rank 0's is kept, as JSON, and `load_checkpoint` returns it.
         rank_state: this rank's own, for `load_rank_state`: JSON, tuples, bytes, arrays and tensors.

@@ -36,13 +36,27 @@ class Contents(NamedTuple):
 def consolidate_checkpoint(
     src: StrPath, dst: StrPath, *, max_shard_size: int | str = DEFAULT_SHARD_SIZE, overwrite: bool = False
 ) -> None:
-    """Write `src` with every tensor whole. The folder resumes a run, and loads as the model x too."""
+    """Copy a checkpoint with every tensor made whole. The copy resumes a run, and also loads as the model x.
+
+    Args:
+        src: a checkpoint's folder, sharded or consolidated.
+        dst: the folder to write. It appears whole or not at all.
+        max_shard_size: the most bytes in a file, as a number or as text such as "5GB".
+        overwrite: allow `dst` and all that it holds to be replaced.
+    """
     max_bytes, folder = parse_size(max_shard_size), check_destination(dst, [src], overwrite)
     write_consolidated(_open(src), folder, max_bytes, "consolidate")
 
 
 def shard_checkpoint(src: StrPath, dst: StrPath, ranks: int, *, overwrite: bool = False) -> None:
-    """Write `src` as `ranks` files of about equal size."""
+    """Copy a checkpoint into files of about equal size.
+
+    Args:
+        src: a checkpoint's folder, sharded or consolidated.
+        dst: the folder to write. It appears whole or not at all.
+        ranks: the number of files.
+        overwrite: allow `dst` and all that it holds to be replaced.
+    """
     if type(ranks) is not int or not 1 <= ranks <= MAX_FILES:
         raise CheckpointError(f"the number of ranks should be from 1 to {MAX_FILES}, not {ranks!r}")
     folder = check_destination(dst, [src], overwrite)
@@ -66,8 +80,14 @@ def export_model(
 ) -> None:
     """Write x alone, with the companion files, as a folder that `from_pretrained` loads.
 
-    x is unrounded, unless `dtype` (a torch dtype or its name) casts it as `model.to(dtype)` would. A `peft`
-    model is written as its adapter. A NaN, or an infinity in a trained weight, is refused.
+    A `peft` model is written as its adapter. A NaN, or an infinity in a trained weight, is refused.
+
+    Args:
+        src: a checkpoint's folder, sharded or consolidated.
+        dst: the folder to write. It appears whole or not at all.
+        dtype: a torch dtype or its name, to cast x as `model.to(dtype)` would. By default x is not rounded.
+        max_shard_size: the most bytes in a file, as a number or as text such as "5GB".
+        overwrite: allow `dst` and all that it holds to be replaced.
     """
     cast = None if dtype is None else expect_choice(str(dtype).removeprefix("torch."), WEIGHT_DTYPES, "dtype")
     max_bytes, folder = parse_size(max_shard_size), check_destination(dst, [src], overwrite)

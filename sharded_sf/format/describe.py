@@ -8,7 +8,11 @@ from sharded_sf.format.manifest import KINDS, StrPath, read_manifest
 
 
 def inspect_checkpoint(src: StrPath) -> dict[str, Any]:
-    """The step, hyperparameters, layout and sizes, as JSON."""
+    """Return a checkpoint's step, hyperparameters, layout and sizes, as a dictionary that JSON can hold.
+
+    Args:
+        src: a checkpoint's folder, sharded or consolidated.
+    """
     manifest = read_manifest(src)
     kinds = {kind: {"tensors": 0, "elements": 0} for kind in KINDS}
     groups: list[dict[str, Any]] = [{"tensors": 0, "elements": 0} for _ in manifest.groups]

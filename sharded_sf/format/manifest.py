@@ -200,7 +200,11 @@ def open_regular(path: Path) -> BinaryIO:
 
 
 def read_manifest(path: StrPath) -> Manifest:
-    """The checked manifest of the checkpoint folder at `path`. No other file is opened."""
+    """Return a checkpoint's manifest, once it has been checked. No other file is opened.
+
+    Args:
+        path: a checkpoint's folder.
+    """
     folder = Path(path)
     if not folder.is_dir():
         problem = "is a file" if folder.exists() else "does not exist"

@@ -15,9 +15,12 @@ _EXPONENT_BITS = {"float16": 0x7C00, "bfloat16": 0x7F80}  # all are set in an in
 
 
 def verify_checkpoint(src: StrPath) -> Manifest:
-    """Raise unless every checksum matches, every element is stored exactly once, and none is NaN.
+    """Return a checkpoint's manifest, or raise unless every checksum matches and every element is stored exactly once.
 
-    Nor may a trained weight or its state be infinite. A buffer or a frozen weight, such as a mask, may be.
+    No element may be NaN, and no trained weight or its state infinite. A buffer or a frozen weight may be.
+
+    Args:
+        src: a checkpoint's folder, sharded or consolidated.
     """
     reader = Reader(src)
     tensors = reader.manifest.tensors

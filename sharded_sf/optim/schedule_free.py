@@ -292,7 +292,11 @@ def averaged(optimizer: Any) -> AbstractContextManager[None]:
 
 
 def unaveraged(optimizer: Any) -> AbstractContextManager[None]:
-    """Inside this block forward passes compute with y, even in eval mode. It takes what `averaged` takes."""
+    """Make the forward passes inside this block compute with y, even in eval mode.
+
+    Args:
+        optimizer: as for `averaged`.
+    """
     return _holding(optimizer, Point.Y)
 
 

@@ -38,10 +38,18 @@ def _estimate(e: Element) -> None:
 
 
 class Sophia(KernelOptimizer):
-    """Sophia with the Gauss-Newton-Bartlett estimate of the Hessian's diagonal.
+    """Sophia, with the Gauss-Newton-Bartlett estimate h of the Hessian's diagonal.
 
-    Every 10 steps, take the gradient of the loss on labels sampled from the model, and call
-    `update_hessian()`; under DeepSpeed, see `estimating_hessian`. `tokens_per_step` is B, over all ranks.
+    Every 10 steps, take the gradient of the loss on labels sampled from the model, and call `update_hessian()`. Under
+    DeepSpeed, use `estimating_hessian`.
+
+    Args:
+        params: parameters or groups, as for any torch optimizer.
+        lr: the learning rate.
+        betas: the decay rates of the momentum and of h.
+        rho: ρ. An element's update is clipped where its momentum exceeds ρ·B·h.
+        weight_decay: decoupled, as in AdamW.
+        tokens_per_step: B, the tokens in a batch over all ranks.
     """
 
     estimating = False
@@ -105,7 +113,13 @@ class Sophia(KernelOptimizer):
 
 
 class SophiaGPlus(Sophia):
-    """Sophia with m = 0.7·m_fast + 0.3·m_slow and ρₜ = ρ·(1 + 0.1·ln(1 + t)). `betas[0]` is m_fast's."""
+    """Sophia with two momenta, m = 0.7·m_fast + 0.3·m_slow, and a growing ρₜ = ρ·(1 + 0.1·ln(1 + t)).
+
+    Args:
+        params, lr, rho, weight_decay, tokens_per_step: as for `Sophia`.
+        betas: the decay rates of m_fast and of h.
+        slow_beta: the decay rate of m_slow.
+    """
 
     def __init__(
         self,
@@ -136,9 +150,12 @@ class SophiaGPlus(Sophia):
 
 @contextmanager
 def estimating_hessian(optimizer: Any) -> Iterator[None]:
-    """Inside, a step only updates Sophia's h: it clips nothing, and moves no weight, counter or schedule.
+    """Make the steps inside this block update only Sophia's h. They clip nothing, and move no weight or counter.
 
-    Run one whole batch in it as usual, with labels sampled from the model. This works under every engine.
+    Run one whole batch in the block as usual, with labels sampled from the model. This works under every engine.
+
+    Args:
+        optimizer: `Sophia` or `SophiaGPlus`, or a stack's wrapper of one.
     """
     bare = unwrap(optimizer)
     if not isinstance(bare, Sophia):

@@ -27,7 +27,11 @@ def _step(e: Element) -> None:
 
 
 class StableAdamW(KernelOptimizer):
-    """AdamW that lowers a tensor's rate when its gradient outgrows v."""
+    """AdamW that lowers a tensor's rate when its gradient outgrows v.
+
+    Args:
+        params, lr, betas, eps, weight_decay: as for `torch.optim.AdamW`.
+    """
 
     def __init__(
         self,

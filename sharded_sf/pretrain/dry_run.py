@@ -1,6 +1,5 @@
 """Making the checks of a real start, and sizing the model and its state without allocating them."""
 
-import glob
 from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -14,7 +13,7 @@ from sharded_sf.pretrain.budget import describe_length, last_step
 from sharded_sf.pretrain.checkpoints import Progress, check_resume, files_of, first_usable
 from sharded_sf.pretrain.config import TrainConfig
 from sharded_sf.pretrain.data.batches import Mixture
-from sharded_sf.pretrain.data.locate import is_hub_name
+from sharded_sf.pretrain.data.locate import exists, is_hub_name
 from sharded_sf.pretrain.data.sources import load_tokenizer, open_sources
 from sharded_sf.pretrain.data.tokenizer import Tokenizer
 from sharded_sf.pretrain.errors import ConfigError, DataError, writing_to
@@ -32,6 +31,7 @@ _WEIGHTS_AND_GRADIENTS = {
     "ZeRO-2": (2, 8),
     "ZeRO-3": (0, 10),
     "FSDP2": (0, 8),
+    "FSDP2 without resharding": (2, 8),  # the gathered bf16 weights stay from the forward pass to the backward
 }
 
 
@@ -81,27 +81,23 @@ def dry_run(config: TrainConfig) -> str:
         + (f". A start would be refused, because {lack}" if lack else ""),
         f"Optimizer: {config.optimizer.name}, {state} bytes of state for a parameter",
         f"GiB on each of {ranks} ranks in bf16, without activations and the engine's buffers:",
-        f"  {'engine':8}{'state':>10}{'with weights and gradients':>30}",
+        f"  {'engine':24}{'state':>10}{'with weights and gradients':>30}",
     ]
     for engine, (replicated, divided) in _WEIGHTS_AND_GRADIENTS.items():
         own_state = state / ranks if divided else state
         state_gib, total_gib = (
             parameters * size / 2**30 for size in (own_state, own_state + replicated + divided / ranks)
         )
-        lines.append(f"  {engine:8}{state_gib:10.2f}{total_gib:30.2f}")
+        lines.append(f"  {engine:24}{state_gib:10.2f}{total_gib:30.2f}")
     return "\n".join(lines)
 
 
 def _open_data(config: TrainConfig, tokenizer: Tokenizer) -> tuple[Mixture | None, str]:
     if remote := [source.path for source in config.data.mix if source.path and is_hub_name(source.path)]:
         return None, f"not read, because {remote[0]} is no local path and is taken for a hub name"
-    if config.dry_run_ranks > 1 and (absent := [s.path for s in config.data.mix if s.path and not _exists(s.path)]):
+    if config.dry_run_ranks > 1 and (absent := [s.path for s in config.data.mix if s.path and not exists(s.path)]):
         return None, f"not read, because {absent[0]} is not on this machine"
     return Mixture(config, cluster.on_main(lambda: open_sources(config, tokenizer))), "the first batch was read"
-
-
-def _exists(pattern: str) -> bool:
-    return bool(glob.glob(f"{Path(pattern).expanduser()}*", recursive=True))  # noqa: PTH207 - it may be absolute
 
 
 def _resume(run: _UnbuiltRun, starts: list[Path]) -> tuple[Path | None, Progress]:

@@ -80,7 +80,7 @@ def _find(launcher: dist.Store, rank: int, timeout: timedelta) -> tuple[Attempt,
         except (OSError, dist.DistError):
             pass  # that attempt is over, and rank 0 has not yet announced the next
         time.sleep(_RETRY_SECONDS)
-    raise dist.DistError("it did not start a new attempt")
+    raise dist.DistError(f"it started no new attempt, or a firewall closes that attempt's port, {port}")
 
 
 def _missing_ranks(store: dist.Store, size: int) -> list[int]:

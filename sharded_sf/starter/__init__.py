@@ -4,6 +4,7 @@ In the repository, `configs` and `launch` beside this file link to the top-level
 """
 
 import argparse
+import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -23,6 +24,11 @@ def write_starter_files(destination: Path, *, overwrite: bool = False) -> int:
         raise FileExistsError(
             f"this release has other contents for {some_of(taken)}. Name another folder, or pass --overwrite"
         )
+    for path in to_write:
+        if path.is_dir() and not path.is_symlink():
+            raise IsADirectoryError(f"{path} is a folder, where a file belongs")
+        if blocked := [above for above in path.parents if os.path.lexists(above) and not above.is_dir()]:
+            raise NotADirectoryError(f"{blocked[0]} is no folder")
     for path, text in to_write.items():
         path.parent.mkdir(parents=True, exist_ok=True)
         path.unlink(missing_ok=True)  # if it is a link, what it points to stays as it is

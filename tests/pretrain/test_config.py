@@ -4,7 +4,7 @@ import pytest
 
 from sharded_sf.pretrain.config import TrainConfig, parse_config
 from sharded_sf.pretrain.dry_run import dry_run
-from sharded_sf.pretrain.errors import ConfigError, DataError
+from sharded_sf.pretrain.errors import ConfigError, DataError, DataError
 from sharded_sf.pretrain.optimizers import learning_rate
 from tests.pretrain.support import ROOT, flags, tiny_config
 
@@ -119,7 +119,22 @@ def test_the_large_configs_pass_a_dry_run(name, parameters):
     assert f"{parameters:,} parameters" in report
     state, total = map(float, re.search(r"ZeRO-3 +(\S+) +(\S+)", report).groups())
     assert state == pytest.approx(parameters * 8 / 64 / 2**30, abs=0.005)  # lean storage: d and v
-    assert total == pytest.approx(parameters * 16 / 64 / 2**30, abs=0.005)
+    assert total == pytest.approx(parameters * (8 + 10) / 64 / 2**30, abs=0.005)
+    gathered = float(re.search(r"FSDP2 without resharding +\S+ +(\S+)", report)[1])
+    assert gathered == pytest.approx(parameters * (2 + (8 + 8) / 64) / 2**30, abs=0.005)
+
+
+def test_absent_shards_are_named_and_a_longer_name_does_not_stand_in_for_them(tmp_path):
+    (tmp_path / "shards-old").mkdir()
+    assert "is not on this machine" in dry_run(tiny_config(tmp_path / "run", tmp_path / "shards", dry_run_ranks=2))
+    with pytest.raises(DataError, match=r"no such path exists.*tokenize"):
+        dry_run(tiny_config(tmp_path / "run", tmp_path / "shards"))
+
+
+def test_a_tokenizer_that_cannot_be_loaded_points_to_the_copy_in_the_shards(shards, tmp_path):
+    with pytest.raises(ConfigError, match=r"--data\.tokenizer null"):
+        dry_run(tiny_config(tmp_path, shards, data__tokenizer=tmp_path / "absent"))
+    assert "the first batch was read" in dry_run(tiny_config(tmp_path, shards, data__tokenizer=None))
 
 
 @pytest.mark.parametrize(

@@ -64,6 +64,14 @@ def test_two_values_are_refused(tmp_path, given, options, message):
             run.train()
 
 
+@pytest.mark.parametrize(("given", "expected"), [({}, 0.1), ({"weight_decay": 0.5}, 0.5)])
+def test_a_default_weight_decay_yields_to_trainers(tmp_path, given, expected):
+    model = tiny_model()
+    optimizer = sharded_sf.RefinedSFMuon(model.parameters())
+    trainer(arguments(tmp_path, max_steps=1, **given), model=model, optimizers=(optimizer, None)).train()
+    assert optimizer.param_groups[0]["weight_decay"] == expected
+
+
 @pytest.mark.parametrize(
     ("given", "allow_decay", "rates"),
     [

@@ -27,11 +27,18 @@ def import_checkpoint(
     max_shard_size: int | str = DEFAULT_SHARD_SIZE,
     overwrite: bool = False,
 ) -> None:
-    """Write a consolidated checkpoint from ZeRO's, DCP's, Trainer's or Accelerate's, or `torch.save`d state dicts.
+    """Convert another tool's checkpoint into a consolidated one of ours.
 
-    The optimizer may have been ours, `schedulefree`'s AdamW, or AdamW. `names` lists its parameters in
-    order, or is a file with one a line; it is needed only where the saved state leaves them in doubt.
-    A model's folder with no optimizer state becomes a checkpoint of the weights alone.
+    Its optimizer may have been ours, `schedulefree`'s AdamW, or AdamW. A model with no optimizer state becomes a
+    checkpoint of the weights alone.
+
+    Args:
+        src: a save of ZeRO, DCP, Trainer or Accelerate; state dicts from `torch.save`; or a model's folder.
+        dst: the folder to write. It appears whole or not at all.
+        names: the optimizer's parameters in order, as a list or a file with one on each line. It is needed only where
+            the saved state leaves them in doubt.
+        max_shard_size: the most bytes in a file, as a number or as text such as "5GB".
+        overwrite: allow `dst` and all that it holds to be replaced.
     """
     source = Path(src)
     if not source.exists():

@@ -78,11 +78,27 @@ def holds_tokens(pattern: str) -> bool:
     return format_of(files[0]) in TOKEN_FORMATS
 
 
+def exists(pattern: str) -> bool:
+    return bool(_matches(_expanded(pattern)))
+
+
+def _expanded(pattern: str) -> Path:
+    return Path(_with_megatron_suffix(pattern)).expanduser()
+
+
+def _matches(named: Path) -> list[Path]:
+    if os.path.lexists(named):
+        return [named]
+    return [Path(match) for match in glob.glob(str(named), recursive=True)]  # noqa: PTH207 - it may be absolute
+
+
 def _search(pattern: str) -> tuple[list[Path], list[Path]]:
     """The data files, and what is left out. Any other file is refused, because it may be data."""
-    named = Path(_with_megatron_suffix(pattern)).expanduser()
-    # Path.glob takes no absolute pattern.
-    matches = [named] if os.path.lexists(named) else map(Path, glob.glob(str(named), recursive=True))  # noqa: PTH207
+    named = _expanded(pattern)
+    if not (matches := _matches(named)):
+        raise DataError(
+            f"{pattern}: found no data file, because no such path exists. `sharded-sf tokenize` writes token shards"
+        )
     try:
         found = sorted({path for match in matches for path in _walk(match)})
     except OSError as error:

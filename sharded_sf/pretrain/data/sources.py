@@ -28,7 +28,13 @@ def load_tokenizer(data: DataConfig) -> Tokenizer:
         for source in data.mix
         if source.path and shards.is_shard_folder(source.path)
     )
-    return Tokenizer(data.tokenizer or next(saved, BYTES))
+    copy = next(saved, None)
+    try:
+        return Tokenizer(data.tokenizer or copy or BYTES)
+    except ConfigError as error:
+        if data.tokenizer and copy:  # as on a node that cannot reach the hub
+            raise ConfigError(f"{error}\nPass --data.tokenizer null to use the shards' own, {copy}") from None
+        raise
 
 
 def open_sources(config: TrainConfig, tokenizer: Tokenizer) -> list[Source]:
@@ -98,8 +104,8 @@ def _open_tokens(name: str, source: SourceConfig, tokenizer: Tokenizer, order: O
         validation = TokenArray(tokens.rows([training_tokens], len(tokens) - training_tokens)[0])
     if len(validation) < 2:
         raise DataError(f"{source.validation_path or source.path} holds too few tokens to validate on")
-    message = "%s: of %d tokens, %d are held out for validation, and %d that fill no sequence are dropped"
-    log.info(message, name, len(tokens), len(tokens) - training_tokens, training_tokens % order.length)
+    message = "%s: %d tokens are for training and %d for validation; %d that fill no sequence are dropped"
+    log.info(message, name, training_tokens, len(validation), training_tokens % order.length)
     return Windows(
         name=name,
         order=order,
