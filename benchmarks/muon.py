@@ -24,7 +24,7 @@ from torch.distributed.fsdp import fully_shard
 import sharded_sf
 from benchmarks.common import DEVICE, print_table, synchronize
 from sharded_sf.optim.matrices.plan import plan_rounds
-from sharded_sf.optim.matrices.roles import Stack
+from sharded_sf.optim.matrices.roles import MatrixStack
 
 RANKS = 2
 # By name: layers, width, and the width inside the feed-forward block. Nothing was tuned on the second.
@@ -178,7 +178,7 @@ def on_rank(rank: int, store: str, only: str, rounds: int) -> None:
 def simulate() -> None:
     """The real plan for the 7B config's matrices, evenly sharded. A piece goes out and back, in bf16."""
     shapes = matrix_shapes(4096, 11008) * 32
-    stacks = {f"matrix {number}": Stack(1, *shape) for number, shape in enumerate(shapes)}
+    stacks = {f"matrix {number}": MatrixStack(1, *shape) for number, shape in enumerate(shapes)}
     total, rows = sum(rows * columns for rows, columns in shapes), []
     for ranks in 8, 64, 1024:
         rounds = plan_rounds(stacks, ranks)

@@ -34,7 +34,7 @@ from sharded_sf.pretrain.masking import packed_positions
 from sharded_sf.pretrain.model import apply_options, build_model
 from sharded_sf.pretrain.optimizers import build_optimizer
 from sharded_sf.pretrain.report import read_metrics
-from sharded_sf.pretrain.run import Run
+from sharded_sf.pretrain.run import TrainingRun
 
 Rows = Iterator[tuple[str, str]]
 WARM_UP_STEPS = 5
@@ -108,7 +108,7 @@ def stream_on_rank_0() -> Rows:
 class BareLoop(Observer):
     """After each of the trainer's steps, takes one with the same model and optimizer on a synthetic batch."""
 
-    def on_start(self, run: Run, step: int) -> None:
+    def on_start(self, run: TrainingRun, step: int) -> None:
         config = run.config
         self.model = build_model(config.model, run.description).to(DEVICE)
         apply_options(self.model, config.model)
@@ -117,11 +117,11 @@ class BareLoop(Observer):
         # As in the trainer's files, one token in 257 ends a document.
         self.tokens = torch.randint(257, (max(config.batch_sizes) // config.context, config.context + 1), device=DEVICE)
 
-    def on_step(self, run: Run, metrics: dict[str, Any]) -> None:
+    def on_step(self, run: TrainingRun, metrics: dict[str, Any]) -> None:
         size = run.config.batch_tokens_at(metrics["batch"])
         metrics["over_bare"] = size / metrics["tokens_per_second"] / once(lambda: self._step(run, size))
 
-    def _step(self, run: Run, size: int) -> None:
+    def _step(self, run: TrainingRun, size: int) -> None:
         for rows in self.tokens[: size // run.config.context].split(run.parallel.micro_batch_size):
             positions = packed_positions(rows[:, :-1], 256) if run.config.mask_documents else None
             with torch.autocast(DEVICE, torch.bfloat16, enabled=run.parallel.in_bf16):
@@ -147,7 +147,7 @@ class BesideBareLoop(BareLoop):
     def __init__(self, step_count: int) -> None:
         self.step_count = step_count
 
-    def on_step(self, run: Run, metrics: dict[str, Any]) -> None:
+    def on_step(self, run: TrainingRun, metrics: dict[str, Any]) -> None:
         metrics["bare_seconds"] = once(lambda: self._step(run, run.config.batch_tokens))
         if run.config.is_endless and metrics["step"] == self.step_count - 1:
             signal.raise_signal(signal.SIGUSR1)
@@ -179,7 +179,7 @@ def long_run_options(folder: Path, step_count: int) -> Rows:
 
 
 class Saves(Observer):
-    def on_step(self, run: Run, metrics: dict[str, Any]) -> None:
+    def on_step(self, run: TrainingRun, metrics: dict[str, Any]) -> None:
         path, start = Path(run.config.output_dir, "timed"), time.perf_counter()
         pending = sharded_sf.save_checkpoint(path, run.parallel.model, run.parallel.optimizer, blocking=False)
         metrics["stall"] = time.perf_counter() - start

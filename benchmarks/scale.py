@@ -65,7 +65,9 @@ def write_checkpoint(folder: Path, engine: str, ranks: int) -> None:
     with mock.patch("os.fsync"):
         files = write_files(folder, plan, lambda _, piece: numbered(piece), manifest)
     replicas = map(shares.writing_replica, runs)
-    receipts = [commit.Receipt({name: files[name]}, 0, replica) for name, replica in zip(names, replicas, strict=True)]
+    receipts = [
+        commit.WriteReceipt({name: files[name]}, 0, replica) for name, replica in zip(names, replicas, strict=True)
+    ]
     manifest.files = commit.files_in_order(receipts)
     (folder / MANIFEST).write_bytes(manifest.encode())
 

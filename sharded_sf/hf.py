@@ -45,7 +45,7 @@ class ScheduleFreeCallback(TrainerCallback):
         if not optimizer.is_averaging:  # a resumed run has the checkpoint's values
             if state.global_step:
                 _log(args, "The checkpoint has no optimizer state, so the average starts afresh from its model.")
-            self._settle_weight_decay(args, optimizer)
+            self._choose_weight_decay(args, optimizer)
             _take_rate(args, optimizer, scheduler) if rate_from_args else _keep_rate(args, optimizer)
         if not self._scheduler_is_ready_made and isinstance(scheduler, LambdaLR):
             self._remake_schedule(args, scheduler, state.max_steps, optimizer.defaults["lr"], rate_from_args)
@@ -76,7 +76,7 @@ class ScheduleFreeCallback(TrainerCallback):
         with warnings.catch_warnings(action="ignore"):  # that no step of the optimizer came first
             scheduler.step()
 
-    def _settle_weight_decay(self, args: Any, optimizer: ScheduleFree) -> None:
+    def _choose_weight_decay(self, args: Any, optimizer: ScheduleFree) -> None:
         groups, own = optimizer.param_groups, optimizer.defaults["weight_decay"]
         was_left_out = "weight_decay" in optimizer.options_left_out
         if self._optimizer_is_ready_made or was_left_out:

@@ -12,7 +12,7 @@ import torch
 from sharded_sf.checkpoint.live import LiveRun
 from sharded_sf.checkpoint.meta_model import meta_copy
 from sharded_sf.format.adapter import PEFT_PREFIX, AdapterRecord, record_without_base
-from sharded_sf.format.errors import CheckpointError, about, some_of
+from sharded_sf.format.errors import CheckpointError, naming_errors, some_of
 from sharded_sf.format.manifest import Manifest, StrPath
 from sharded_sf.format.model_folder import ADAPTER_CONFIG
 
@@ -86,7 +86,7 @@ def leave_base_weights(live: LiveRun, given: Collection[str]) -> None:
 def narrow_to_saved(live: LiveRun, path: StrPath, manifest: Manifest) -> None:
     """Leave the model its base weights if the checkpoint holds an adapter alone, as one imported from Trainer does."""
     if record := record_without_base(Path(path), manifest):
-        with about(path):
+        with naming_errors(path):
             _check_settings(record.config, _config_as_saved(*_model_and_adapter(live)))
             leave_base_weights(live, [alias for name, info in manifest.tensors.items() for alias in (name, *info.ties)])
 

@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from sharded_sf.checkpoint.together import together
-from sharded_sf.format.convert import Contents
+from sharded_sf.format.convert import CheckpointContents
 from sharded_sf.format.disk import make_folder, sync, write_companions, write_synced
-from sharded_sf.format.errors import CheckpointError, about
-from sharded_sf.format.header import Entry
+from sharded_sf.format.errors import CheckpointError, naming_errors
+from sharded_sf.format.header import FileEntry
 from sharded_sf.format.layouts import is_file_of_a_save, rank_file_name, save_prefix
 from sharded_sf.format.manifest import FORMAT, MANIFEST, FileInfo, Manifest, open_regular, read_manifest
 from sharded_sf.format.model_folder import ADAPTER_WEIGHTS, MODEL_WEIGHTS
@@ -22,13 +22,15 @@ from sharded_sf.ranks import Ranks
 _SHARED = "all ranks must save to the same folder on a shared file system"
 
 
-class Receipt(NamedTuple):
+class WriteReceipt(NamedTuple):
     files: dict[str, FileInfo]
     nbytes: int
     replica: int | None
 
 
-def write_and_commit(folder: Path, contents: Contents, entries: list[Entry], replica: int | None, ranks: Ranks) -> None:
+def write_and_commit(
+    folder: Path, contents: CheckpointContents, entries: list[FileEntry], replica: int | None, ranks: Ranks
+) -> None:
     """Each rank gives its own view of the run, the entries that it is to write, and its `writing_replica`."""
     own, leader = contents.manifest, ranks.rank == 0
     manifest = _common_manifest(own, entries, ranks)
@@ -48,7 +50,7 @@ def write_and_commit(folder: Path, contents: Contents, entries: list[Entry], rep
             plan = {rank_file_name(manifest.save_id, ranks.rank): entries}
             files = write_files(folder, plan, contents.read, manifest)
             sync(folder)
-        receipts = ranks.gather(Receipt(files, sum(entry.nbytes for entry in entries), replica))
+        receipts = ranks.gather(WriteReceipt(files, sum(entry.nbytes for entry in entries), replica))
         with together(ranks):
             if leader:
                 manifest.files = files_in_order(receipts)
@@ -61,7 +63,7 @@ def write_and_commit(folder: Path, contents: Contents, entries: list[Entry], rep
         raise
 
 
-def _common_manifest(own: Manifest, entries: list[Entry], ranks: Ranks) -> Manifest:
+def _common_manifest(own: Manifest, entries: list[FileEntry], ranks: Ranks) -> Manifest:
     """Rank 0's view, except that a tensor of which it writes nothing is described by a rank that does."""
     leaders, known = ranks.broadcast((own, {entry.piece.name for entry in entries}))
     begun_here = (entry.piece.name for entry in entries if entry.piece.position == 0)
@@ -69,7 +71,7 @@ def _common_manifest(own: Manifest, entries: list[Entry], ranks: Ranks) -> Manif
     return replace(leaders, tensors=leaders.tensors | described, ranks=ranks.size)
 
 
-def files_in_order(receipts: list[Receipt]) -> dict[str, FileInfo]:
+def files_in_order(receipts: list[WriteReceipt]) -> dict[str, FileInfo]:
     """The order of their pieces, which `FileSearch` counts on: the replicas of one shard stand side by side."""
     shards_so_far = Counter[int | None]()
     places = []
@@ -79,7 +81,7 @@ def files_in_order(receipts: list[Receipt]) -> dict[str, FileInfo]:
     return {name: info for *_, rank in sorted(places) for name, info in receipts[rank].files.items()}
 
 
-def _check_agreement(own: Manifest, common: Manifest, entries: list[Entry]) -> None:
+def _check_agreement(own: Manifest, common: Manifest, entries: list[FileEntry]) -> None:
     for name in dict.fromkeys(entry.piece.name for entry in entries):
         ours, theirs = own.tensors[name], common.tensors.get(name)
         if ours != theirs and repr(ours) != repr(theirs):  # a NaN counter equals itself only as text
@@ -88,7 +90,7 @@ def _check_agreement(own: Manifest, common: Manifest, entries: list[Entry]) -> N
 
 def _check_replaceable(folder: Path) -> None:
     if (folder / MANIFEST).exists():
-        with about(folder / MANIFEST), open_regular(folder / MANIFEST) as file:
+        with naming_errors(folder / MANIFEST), open_regular(folder / MANIFEST) as file:
             start = file.read(256)
             if start and not re.search(rf'"{FORMAT}"|"save_id"'.encode(), start):
                 raise CheckpointError("belongs to something else; save to another folder")
@@ -110,7 +112,7 @@ def _check_complete(folder: Path, manifest: Manifest, written: int) -> None:
 def _commit(folder: Path, manifest: Manifest, draft: Path) -> None:
     earlier = {path.name for path in folder.iterdir() if is_file_of_a_save(path.name)} | _files_in(folder)
     write_synced(draft, manifest.encode())
-    with about(folder):
+    with naming_errors(folder):
         sync(folder)
         draft.replace(folder / MANIFEST)
         sync(folder)

@@ -18,7 +18,7 @@ from sharded_sf.pieces import Piece
 from sharded_sf.rules.averaging import Counters
 
 
-class _Moments(NamedTuple):
+class _MomentNames(NamedTuple):
     """What a method calls Adam's two moments."""
 
     first: str | None
@@ -26,15 +26,15 @@ class _Moments(NamedTuple):
 
 
 _MOMENTS = {
-    "AdamW": _Moments("exp_avg", "exp_avg_sq"),
-    "StableAdamW": _Moments("m", "v"),
-    "Muon": _Moments("m", "v"),
-    "RefinedSFAdamW": _Moments(None, "v"),  # its inner momentum starts as zeros by itself
-    "RefinedSFMuon": _Moments(None, "v"),
+    "AdamW": _MomentNames("exp_avg", "exp_avg_sq"),
+    "StableAdamW": _MomentNames("m", "v"),
+    "Muon": _MomentNames("m", "v"),
+    "RefinedSFAdamW": _MomentNames(None, "v"),  # its inner momentum starts as zeros by itself
+    "RefinedSFMuon": _MomentNames(None, "v"),
 }
 
 
-class Conversion:
+class MethodConversion:
     """`manifest` describes the state that the live optimizers get. It has their own hyperparameters."""
 
     def __init__(self, live: LiveRun, saved: Manifest, sources: Sources) -> None:

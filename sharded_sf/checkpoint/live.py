@@ -13,15 +13,15 @@ import numpy as np
 import torch
 
 from sharded_sf.engines.base import Shard, Span
-from sharded_sf.engines.names import Names, named_modules
+from sharded_sf.engines.names import TensorNames, named_modules
 from sharded_sf.engines.wrappers import checked_optimizers_in
 from sharded_sf.format.arrays import as_bytes, empty, numpy_dtype
 from sharded_sf.format.dtypes import DTYPES
-from sharded_sf.format.errors import CheckpointError, about, expect_choice, some_of
+from sharded_sf.format.errors import CheckpointError, expect_choice, naming_errors, some_of
 from sharded_sf.format.manifest import LIVE_GROUP_KEYS, Manifest, Owner, TensorInfo
 from sharded_sf.optim import averaged, successors
 from sharded_sf.optim.attach import engine_of
-from sharded_sf.optim.saved_state import Incoming, SavedState, saved_state_of
+from sharded_sf.optim.saved_state import IncomingState, SavedState, saved_state_of
 from sharded_sf.pieces import Piece
 
 
@@ -69,7 +69,7 @@ def _check_keys(value: Any) -> None:
             _check_keys(item)
 
 
-class Held(NamedTuple):
+class LocalPiece(NamedTuple):
     """A piece of the model on this rank."""
 
     shard: Shard
@@ -107,11 +107,11 @@ class LiveRun:
         stepped = Counter(span.piece.name for shard in self.shards for span in shard.spans)
         if len(engines) > 1 and (twice := [name for name, count in stepped.items() if count > 1]):
             raise CheckpointError(f"two of the optimizers train {some_of(twice)}")
-        self.shards += [shard for shard in self.engine.fixed() if shard.spans[0].piece.name not in stepped]
-        self.held: dict[str, list[Held]] = {}
+        self.shards += [shard for shard in self.engine.unstepped_shards() if shard.spans[0].piece.name not in stepped]
+        self.held: dict[str, list[LocalPiece]] = {}
         for shard in self.shards:
             for span in shard.spans:
-                self.held.setdefault(span.piece.name, []).append(Held(shard, span))
+                self.held.setdefault(span.piece.name, []).append(LocalPiece(shard, span))
         self.ties: dict[str, list[str]] = {name: [] for name in self.held}
         for tie, name in self.engine.ties().items():
             self.ties[name].append(tie)
@@ -140,12 +140,12 @@ class LiveRun:
 
         Inside, `write` each shard. Afterwards the model computes with what was loaded.
         """
-        expected: dict[SavedState, list[Incoming]] = {state: [] for state in self._states}
+        expected: dict[SavedState, list[IncomingState]] = {state: [] for state in self._states}
         for shard, info in incoming.items():
             if shard.group is not None:
                 state, number = self._homes[shard.group]
                 dtypes = {slot: getattr(torch, dtype) for slot, dtype in info.slots.items()} if info else {}
-                expected[state].append(Incoming(shard.tensor, number, dtypes, info.counters if info else {}))
+                expected[state].append(IncomingState(shard.tensor, number, dtypes, info.counters if info else {}))
         with torch.inference_mode(False), torch.no_grad(), self.engine.editing(), ExitStack() as loads:
             for state, entries in expected.items():
                 loads.enter_context(state.loading(entries, with_weights=True))
@@ -154,12 +154,12 @@ class LiveRun:
 
     def describe(self) -> Manifest:
         """The manifest of a save made now, as yet without files."""
-        buffers = set(Names.of(self.engine.module).buffers.values())
+        buffers = set(TensorNames.of(self.engine.module).buffers.values())
         tensors = {}
         for name, ((shard, span), *_) in self.held.items():
             kind = "trainable" if shard.group is not None else "buffer" if name in buffers else "frozen"
             state = self.state_of(shard)
-            with about(name):
+            with naming_errors(name):
                 slots = {slot: dtype_name(dtype) for slot, dtype in state.dtypes(shard.tensor, name).items()}
                 shape, dtype = tuple(span.piece.shape), dtype_name(span.dtype)
                 counters = state.counters(shard.tensor, name)
@@ -188,7 +188,7 @@ class LiveRun:
         with self._my_turn():
             return to_numpy(self.state_of(held.shard).read(held.shard.tensor, slot, start, start + part.numel))
 
-    def write(self, held: Held, part: Piece, values: Mapping[str, np.ndarray], storage: str) -> None:
+    def write(self, held: LocalPiece, part: Piece, values: Mapping[str, np.ndarray], storage: str) -> None:
         tensors = {slot: to_torch(array) for slot, array in values.items()}
         with self._my_turn():
             self.state_of(held.shard).write(held.shard.tensor, held.start_of(part), tensors, storage)

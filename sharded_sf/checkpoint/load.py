@@ -8,15 +8,15 @@ from typing import Any
 import torch
 
 from sharded_sf.checkpoint.adapters import narrow_to_saved
-from sharded_sf.checkpoint.conversion import Conversion, changes_method
-from sharded_sf.checkpoint.live import Held, LiveRun
+from sharded_sf.checkpoint.conversion import MethodConversion, changes_method
+from sharded_sf.checkpoint.live import LiveRun, LocalPiece
 from sharded_sf.checkpoint.matching import Sources, check_state, match_groups, match_tensors
 from sharded_sf.checkpoint.ordinary import open_ordinary_model
 from sharded_sf.checkpoint.rank_state import decode_rank_state
 from sharded_sf.checkpoint.save import finish_saves
 from sharded_sf.checkpoint.together import together
 from sharded_sf.format.arrays import Read, read_model
-from sharded_sf.format.errors import CheckpointError, about, some_of
+from sharded_sf.format.errors import CheckpointError, naming_errors, some_of
 from sharded_sf.format.header import read_header_bytes
 from sharded_sf.format.manifest import (
     MANIFEST,
@@ -55,10 +55,10 @@ def load_checkpoint(path: StrPath, model: Any, optimizer: Any, *, change_method:
     manifest = _agreed_manifest(path, ranks)
     with together(ranks):
         narrow_to_saved(live, path, manifest)
-        with about(path):
+        with naming_errors(path):
             sources = match_tensors(live, manifest.tensors)
             conversion = (
-                change_method and changes_method(live, manifest, sources) and Conversion(live, manifest, sources)
+                change_method and changes_method(live, manifest, sources) and MethodConversion(live, manifest, sources)
             )
             as_loaded = conversion.manifest if conversion else manifest
             check_state(live, as_loaded, sources)
@@ -100,7 +100,7 @@ def load_weights(source: StrPath | Mapping[str, torch.Tensor], model: Any, optim
             tensors, read = open_ordinary_model(source, live)
         elif folder:
             narrow_to_saved(live, folder, manifest)
-        with about(folder or "the state dict"):
+        with naming_errors(folder or "the state dict"):
             sources = match_tensors(live, manifest.tensors if manifest else tensors)
         if folder and manifest:
             tensors, read = manifest.tensors, _verified(folder, manifest, live, sources, ranks, _model_slots)
@@ -177,7 +177,7 @@ def _check_copies(live: LiveRun, tensors: Mapping[str, TensorInfo], sources: Sou
                 raise CheckpointError(f"{' and '.join(copies)} are tied in the model, but were saved unequal")
 
 
-def _parts_of(live: LiveRun, name: str) -> Iterator[tuple[Held, Piece]]:
+def _parts_of(live: LiveRun, name: str) -> Iterator[tuple[LocalPiece, Piece]]:
     return ((held, part) for held in live.held[name] for part in parts(held.piece, _PART))
 
 
@@ -186,7 +186,7 @@ def _copy(
 ) -> None:
     """Copy all the slots that a manifest lists, or with None the model alone."""
 
-    def copy(job: tuple[Held, Piece]) -> None:
+    def copy(job: tuple[LocalPiece, Piece]) -> None:
         held, part = job
         saved = part.renamed(sources[part.name][0])
         info = tensors[saved.name]

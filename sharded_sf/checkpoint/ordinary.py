@@ -16,7 +16,7 @@ from sharded_sf.checkpoint.importers.run import without_wrappers
 from sharded_sf.checkpoint.live import LiveRun, dtype_name, to_numpy
 from sharded_sf.checkpoint.meta_model import meta_copy
 from sharded_sf.format.arrays import Read
-from sharded_sf.format.errors import CheckpointError, about, some_of
+from sharded_sf.format.errors import CheckpointError, naming_errors, some_of
 from sharded_sf.format.manifest import StrPath, TensorInfo
 from sharded_sf.format.model_folder import (
     ADAPTER_CONFIG,
@@ -55,7 +55,7 @@ def open_ordinary_model(
 
 def _open_adapter(folder: Path, live: LiveRun) -> _Tensors:
     stored, config = _map_folder(folder, ADAPTER_WEIGHTS), read_json(folder / ADAPTER_CONFIG)
-    with about(folder):
+    with naming_errors(folder):
         if whole := weight_files(folder):
             raise CheckpointError(f"it holds both an adapter and {whole[0].name}; put them in separate folders")
         loaded = adapter_as_loaded(live, config, stored)
@@ -71,7 +71,7 @@ def _open_model(source: Path, live: LiveRun) -> _Tensors:
     from sharded_sf.checkpoint import pretrained
 
     config, model = transformers_config(source), meta_copy(live)
-    with about(source):
+    with naming_errors(source):
         sources, unused = pretrained.correspond(model, stored, stored.__getitem__)
         if config and unused:
             refuse_quantized(config)
@@ -94,7 +94,7 @@ def _as_they_are(tensors: Mapping[str, torch.Tensor]) -> _Tensors:
 
 
 def _describe(name: str, shape: tuple[int, ...], dtype: torch.dtype) -> TensorInfo:
-    with about(name):
+    with naming_errors(name):
         return TensorInfo("frozen", shape, dtype_name(dtype), {"weight": dtype_name(dtype)})
 
 
@@ -113,7 +113,7 @@ def _map_folder(folder: Path, candidates: tuple[str, ...]) -> dict[str, torch.Te
 
 def _map_file(path: Path) -> dict[str, torch.Tensor]:
     """The tensors are views of the mapped file, so a rank reads only the pages of its own pieces."""
-    with about(path):
+    with naming_errors(path):
         try:
             if path.suffix == ".bin":  # files from before torch 1.6 cannot be mapped
                 return dict(torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path)))

@@ -20,7 +20,7 @@ from transformers.core_model_loading import WeightConverter, WeightRenaming, dot
 from sharded_sf.format.errors import CheckpointError, some_of
 
 
-class Converted(NamedTuple):
+class DerivedTensor(NamedTuple):
     """A model's tensor that is computed from stored ones, as Mixtral's experts are fused."""
 
     shape: tuple[int, ...]
@@ -31,11 +31,11 @@ class Converted(NamedTuple):
 class Correspondence(NamedTuple):
     """How the stored tensors become a model's."""
 
-    sources: dict[str, str | Converted]  # by the model's name: the stored tensor's name, or a conversion
+    sources: dict[str, str | DerivedTensor]  # by the model's name: the stored tensor's name, or a conversion
     unused: list[str]  # stored tensors that the model has no place for, and does not declare obsolete
 
 
-class _Conversion(NamedTuple):
+class _WeightConversion(NamedTuple):
     converter: Any
     inputs: list[tuple[str, str]]  # each stored tensor's name, and the converter's pattern that it matched
 
@@ -66,24 +66,24 @@ def correspond(model: Any, stored: Mapping[str, torch.Tensor], fetch: Callable[[
         with turn:
             return recent(target)[name]
 
-    sources: dict[str, str | Converted] = dict(renamed)
+    sources: dict[str, str | DerivedTensor] = dict(renamed)
     for target in conversions:
         for name, result in convert(target, lambda name: stored[name].to("meta")).items():
             if name in sources:
                 raise CheckpointError(f"{name} is stored twice, once in another form")
-            sources[name] = Converted(tuple(result.shape), result.dtype, partial(compute, target, name))
+            sources[name] = DerivedTensor(tuple(result.shape), result.dtype, partial(compute, target, name))
     obsolete = getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ()
     return Correspondence(sources, [name for name in unused if not any(re.search(old, name) for old in obsolete)])
 
 
-def _apply_rules(model: Any, stored: Iterable[str]) -> tuple[dict[str, str], dict[str, _Conversion], list[str]]:
+def _apply_rules(model: Any, stored: Iterable[str]) -> tuple[dict[str, str], dict[str, _WeightConversion], list[str]]:
     """Sort the stored names into those that are renamed, those that are converted, and the rest."""
     rules, own = get_model_conversion_mapping(model), model.state_dict()
     renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
     converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
     converter_of = {pattern: converter for converter in converters for pattern in converter.source_patterns}
     renamed: dict[str, str] = {}
-    conversions: dict[str, _Conversion] = {}
+    conversions: dict[str, _WeightConversion] = {}
     unused = []
     for name in sorted(stored, key=dot_natural_key):  # the order in which experts are stacked
         target, pattern = rename_source_key(name, renamings, converters, model.base_model_prefix, own)
@@ -92,7 +92,7 @@ def _apply_rules(model: Any, stored: Iterable[str]) -> tuple[dict[str, str], dic
         if target not in own:
             unused.append(name)
         elif pattern is not None:
-            conversions.setdefault(target, _Conversion(converter_of[pattern], [])).inputs.append((name, pattern))
+            conversions.setdefault(target, _WeightConversion(converter_of[pattern], [])).inputs.append((name, pattern))
         elif renamed.setdefault(target, name) != name:
             raise CheckpointError(f"both {renamed[target]} and {name} would be loaded as {target}")
     return renamed, conversions, unused

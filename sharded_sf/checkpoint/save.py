@@ -15,8 +15,8 @@ from sharded_sf.checkpoint.live import LiveRun, as_json
 from sharded_sf.checkpoint.rank_state import encode_rank_state
 from sharded_sf.checkpoint.shares import copy_to_host, share_of, writing_replica
 from sharded_sf.checkpoint.together import together
-from sharded_sf.format.convert import Contents
-from sharded_sf.format.errors import CheckpointError, about, expect_count
+from sharded_sf.format.convert import CheckpointContents
+from sharded_sf.format.errors import CheckpointError, expect_count, naming_errors
 from sharded_sf.format.layouts import INDEX_SUFFIX, rank_entries
 from sharded_sf.format.manifest import (
     MAX_COMPANION_BYTES,
@@ -125,7 +125,7 @@ def _save(
             return states[part.name][part.start : part.stop] if part.name in states else live.read(slot, part)
 
         entries = rank_entries(pieces)
-        contents = Contents(manifest, read if blocking else copy_to_host(entries, read), companions)
+        contents = CheckpointContents(manifest, read if blocking else copy_to_host(entries, read), companions)
     write = partial(write_and_commit, folder, contents, entries, writing_replica(live))
     if not blocking:
         return PendingSave(partial(write, ranks.for_background()))
@@ -134,7 +134,7 @@ def _save(
 
 
 def _encoded(state: Any, what: str) -> np.ndarray:
-    with about(what):
+    with naming_errors(what):
         return np.frombuffer(encode_rank_state(state), np.uint8)
 
 
@@ -145,6 +145,6 @@ def _read_files(files: Mapping[str, bytes | StrPath]) -> dict[str, bytes]:
     for name, file in files.items():
         if expect_companion_name(name).endswith(INDEX_SUFFIX):
             raise CheckpointError(f"{name} cannot be among `files`: a conversion writes its own index")
-        with about(name):
+        with naming_errors(name):
             contents[name] = file if isinstance(file, bytes) else Path(file).read_bytes()
     return contents

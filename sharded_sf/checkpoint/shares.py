@@ -7,7 +7,7 @@ import numpy as np
 from sharded_sf.checkpoint.live import LiveRun
 from sharded_sf.engines.base import Shard
 from sharded_sf.format.arrays import Read, empty
-from sharded_sf.format.header import Entry
+from sharded_sf.format.header import FileEntry
 from sharded_sf.format.manifest import Manifest
 from sharded_sf.format.parallel import JOB_BYTES, for_each, parts
 from sharded_sf.pieces import Piece
@@ -38,7 +38,7 @@ def _writers_of(shard: Shard) -> range:
     return range(0, shard.replicas, -(-shard.replicas // MOST_WRITERS))
 
 
-def copy_to_host(entries: list[Entry], read: Read) -> Read:
+def copy_to_host(entries: list[FileEntry], read: Read) -> Read:
     """Copy the entries now, and return a function that reads the copies."""
     copies: dict[tuple[str, str], list[tuple[Piece, np.ndarray]]] = {}
     for _, slot, piece, dtype in entries:

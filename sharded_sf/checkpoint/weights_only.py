@@ -15,7 +15,7 @@ from sharded_sf.checkpoint.save import PendingSave, finish_saves
 from sharded_sf.checkpoint.shares import copy_to_host, share_of, writing_replica
 from sharded_sf.checkpoint.together import together
 from sharded_sf.format.arrays import read_model
-from sharded_sf.format.convert import Contents
+from sharded_sf.format.convert import CheckpointContents
 from sharded_sf.format.layouts import rank_entries
 from sharded_sf.pieces import Piece
 from sharded_sf.ranks import Ranks
@@ -44,6 +44,6 @@ def save_weights(path: Path, model: Any, optimizer: Any, files: Mapping[str, byt
 
             entries = rank_entries(share_of(live, manifest))
             companions = {**model_companions(live), **files} if ranks.rank == 0 else {}
-            contents = Contents(manifest, copy_to_host(entries, read_x), companions)
+            contents = CheckpointContents(manifest, copy_to_host(entries, read_x), companions)
     write = partial(write_and_commit, path.absolute(), contents, entries, writing_replica(live))
     return PendingSave(partial(write, ranks.for_background()))

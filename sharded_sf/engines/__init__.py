@@ -10,7 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 from sharded_sf.engines.base import Engine
 from sharded_sf.engines.fsdp1 import FSDP1
 from sharded_sf.engines.fsdp2 import FSDP2
-from sharded_sf.engines.names import bare_module, layers
+from sharded_sf.engines.names import bare_module, wrapper_chain
 from sharded_sf.engines.replicated import DDP, Replicated, is_flattened
 
 
@@ -26,6 +26,6 @@ def describe_engine(model: torch.nn.Module, optimizer: torch.optim.Optimizer) ->
         return FSDP1(model, optimizer)
     if any(isinstance(param, DTensor) for param in params):
         return FSDP2(bare_module(model), optimizer)
-    joined = (layer for layer in layers(model) if isinstance(layer, DistributedDataParallel))
+    joined = (layer for layer in wrapper_chain(model) if isinstance(layer, DistributedDataParallel))
     is_ddp = any(layer.process_group.size() == dist.get_world_size() for layer in joined)
     return (DDP if is_ddp else Replicated)(bare_module(model), optimizer)

@@ -60,7 +60,7 @@ class Engine(ABC):
         """The tensors that the optimizer steps."""
 
     @abstractmethod
-    def fixed(self) -> list[Shard]:
+    def unstepped_shards(self) -> list[Shard]:
         """The rest of the model's `state_dict()`: buffers, and weights that the optimizer does not have."""
 
     @abstractmethod
@@ -114,7 +114,7 @@ class Engine(ABC):
         if self.sharded and torch.accelerator.is_available():
             torch.accelerator.synchronize()
 
-    def total(self, values: torch.Tensor) -> torch.Tensor:
+    def sum_over_shards(self, values: torch.Tensor) -> torch.Tensor:
         """The sum over the ranks if they hold different pieces, and otherwise `values`."""
         if not self.sharded:
             return values

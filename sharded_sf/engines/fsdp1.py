@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch.distributed.fsdp import FullyShardedDataParallel
 
 from sharded_sf.engines.base import Shard, Span
-from sharded_sf.engines.names import Names, bare_module, named_modules
+from sharded_sf.engines.names import TensorNames, bare_module, named_modules
 from sharded_sf.engines.private import using_private_names
 from sharded_sf.engines.replicated import Replicated, is_flattened
 from sharded_sf.engines.wrappers import parameters_of
@@ -55,7 +55,7 @@ class FSDP1(Replicated):
                     _free_storage(unit._flat_param._full_prec_full_param_padded)
 
     @using_private_names("FSDP1")
-    def names(self) -> Names:
+    def names(self) -> TensorNames:
         self.release()
         names = super().names()
         for flat in (unit._flat_param for unit in self.units if not unit._use_orig_params):

@@ -9,7 +9,7 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
 from sharded_sf.engines.base import Shard, Span
-from sharded_sf.engines.names import Names
+from sharded_sf.engines.names import TensorNames
 from sharded_sf.engines.private import using_private_names
 from sharded_sf.engines.replicated import Replicated
 from sharded_sf.pieces import Piece
@@ -28,7 +28,7 @@ class FSDP2(Replicated):
             if isinstance(module, FSDPModule):
                 module.reshard()
 
-    def names(self) -> Names:
+    def names(self) -> TensorNames:
         self.release()
         return super().names()
 
@@ -59,7 +59,7 @@ class FSDP2(Replicated):
             return 0, 1
         if mesh not in self._mesh_copies:
             leader = int(mesh.mesh.min())
-            leads = self.total(torch.nn.functional.one_hot(torch.tensor(leader), dist.get_world_size())) > 0
+            leads = self.sum_over_shards(torch.nn.functional.one_hot(torch.tensor(leader), dist.get_world_size())) > 0
             self._mesh_copies[mesh] = int(leads[:leader].sum()), int(leads.sum())
         return self._mesh_copies[mesh]
 

@@ -17,7 +17,7 @@ PATIENCE = timedelta(seconds=30)  # before a waiting rank says why
 _meetings_held: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
 
 
-def meet(point: str) -> None:
+def meet_to_switch(point: str) -> None:
     """Return once every rank has come to switch to `point`. Raise at the default process group's time-out."""
     world = dist.group.WORLD
     if world is None or world.size() == 1:

@@ -6,29 +6,21 @@ from dataclasses import dataclass
 import torch
 from torch.nn import Module
 
-# By class, not by prefix: a model may well have a child of its own that is called "module".
-_WRAPPERS = {
-    "ActivationWrapper": "_checkpoint_wrapped_module",
-    "DataParallel": "module",
-    "DeepSpeedEngine": "module",
-    "DistributedDataParallel": "module",
-    "FullyShardedDataParallel": "_fsdp_wrapped_module",
-    "OptimizedModule": "_orig_mod",
-    "_FabricModule": "_forward_module",
-}
+from sharded_sf.foreign_names import WRAPPED_MODULE
 
 
-def layers(model: Module) -> Iterator[Module]:
+def wrapper_chain(model: Module) -> Iterator[Module]:
     """The wrappers around a module from the outside in, and then the module."""
     yield model
+    # By class, not by attribute: a model may well have a child of its own that is called "module".
     for kind in type(model).__mro__:
-        if kind.__name__ in _WRAPPERS:
-            yield from layers(getattr(model, _WRAPPERS[kind.__name__]))
+        if kind.__name__ in WRAPPED_MODULE:
+            yield from wrapper_chain(getattr(model, WRAPPED_MODULE[kind.__name__]))
             return
 
 
 def bare_module(model: Module) -> Module:
-    return list(layers(model))[-1]
+    return list(wrapper_chain(model))[-1]
 
 
 def named_modules(model: Module, prefix: str = "") -> Iterator[tuple[str, Module]]:
@@ -41,7 +33,7 @@ def named_modules(model: Module, prefix: str = "") -> Iterator[tuple[str, Module
 
 
 @dataclass
-class Names:
+class TensorNames:
     """What `state_dict()` holds. A shared tensor goes by its first name, and `ties` has the others."""
 
     parameters: dict[torch.Tensor, str]
@@ -49,7 +41,7 @@ class Names:
     ties: dict[str, str]
 
     @classmethod
-    def of(cls, model: Module) -> "Names":
+    def of(cls, model: Module) -> "TensorNames":
         names = cls({}, {}, {})
         for prefix, module in named_modules(model):
             kept = {name: t for name, t in module._buffers.items() if name not in module._non_persistent_buffers_set}

@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
 from sharded_sf.engines.base import Engine, Shard, Span
-from sharded_sf.engines.names import Names
+from sharded_sf.engines.names import TensorNames
 from sharded_sf.pieces import Piece
 
 
@@ -28,7 +28,7 @@ class Replicated(Engine):
         ]
         return [replace(self.shard(param, names.get(param, other)), group=index) for param, index, other in stepped]
 
-    def fixed(self) -> list[Shard]:
+    def unstepped_shards(self) -> list[Shard]:
         names = self.names()
         stepped = {span.piece.name for shard in self.shards() for span in shard.spans}
         frozen = [self.shard(param, name) for param, name in names.parameters.items() if name not in stepped]
@@ -45,8 +45,8 @@ class Replicated(Engine):
                 "optimizer's state does not fit them. Shard first, then make the optimizer, then load a checkpoint."
             )
 
-    def names(self) -> Names:
-        return Names.of(self.module)
+    def names(self) -> TensorNames:
+        return TensorNames.of(self.module)
 
     def shard(self, tensor: torch.Tensor, name: str) -> Shard:
         """What this rank holds of one of the model's tensors."""

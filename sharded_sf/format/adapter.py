@@ -3,11 +3,11 @@
 import json
 import re
 from collections.abc import Collection, Mapping
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, Self
 
-from sharded_sf.format.errors import CheckpointError, about, expect, some_of
+from sharded_sf.format.errors import CheckpointError, expect, naming_errors, some_of
 from sharded_sf.format.manifest import Manifest, TensorInfo, parse_json
 from sharded_sf.format.model_folder import MODEL_CONFIG
 from sharded_sf.format.reader import read_companions
@@ -35,15 +35,11 @@ class AdapterRecord:
 
     @classmethod
     def decode(cls, encoded: bytes) -> Self:
-        with about(ADAPTER_RECORD):
+        with naming_errors(ADAPTER_RECORD):
             record = parse_json(encoded, "the record")
-            names = expect(record.get("tensors"), dict, "tensors")
-            return cls(
-                expect(record.get("config"), dict, "config"),
-                {key: expect(name, str, "a tensor's name") for key, name in names.items()},
-                expect(record.get("has_base_weights"), bool, "has_base_weights"),
-                expect(record.get("obstacle"), str, "obstacle"),
-            )
+            if missing := {each.name for each in fields(cls)} - record.keys():
+                raise CheckpointError(f"the record lacks {some_of(sorted(missing))}")
+            return expect(record, cls, "the record")
 
 
 def record_without_base(folder: Path, manifest: Manifest) -> AdapterRecord | None:

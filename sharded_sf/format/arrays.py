@@ -8,7 +8,7 @@ import numpy as np
 
 from sharded_sf.format.manifest import TensorInfo
 from sharded_sf.pieces import Block, Piece
-from sharded_sf.rules.points import COMPACT_D_SCALE, x_from_lean
+from sharded_sf.rules.points import d_from_compact, x_from_lean
 
 # read(slot, piece) gives the piece's elements of that slot. It is called from several threads.
 Read = Callable[[str, Piece], np.ndarray]
@@ -51,5 +51,5 @@ def read_model(read: Read, tensor: TensorInfo, piece: Piece) -> np.ndarray:
         return read(tensor.model_slot, piece)
     y, d = read("y", piece), read("d", piece)
     if d.dtype == np.float16:
-        d = d.astype(y.dtype) * y.dtype.type(1 / COMPACT_D_SCALE)
+        d = d_from_compact(d.astype(y.dtype))
     return x_from_lean(y, d, y.dtype.type(1 - tensor.counters["beta1"]))

@@ -12,8 +12,8 @@ from sharded_sf.format.adapter import ADAPTER_RECORD, exportable_adapter, is_of_
 from sharded_sf.format.arrays import Read, numpy_dtype, read_model
 from sharded_sf.format.disk import check_destination, staged, write_companions, write_synced
 from sharded_sf.format.dtypes import WEIGHT_DTYPES
-from sharded_sf.format.errors import CheckpointError, about, expect_choice
-from sharded_sf.format.header import Entry
+from sharded_sf.format.errors import CheckpointError, expect_choice, naming_errors
+from sharded_sf.format.header import FileEntry
 from sharded_sf.format.layouts import INDEX_SUFFIX, parse_size, plan_ranks, plan_whole, save_prefix
 from sharded_sf.format.manifest import MANIFEST, MAX_FILES, Manifest, StrPath, TensorInfo, chunk_bytes_for, parse_json
 from sharded_sf.format.model_folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS, MODEL_CONFIG
@@ -25,7 +25,7 @@ from sharded_sf.pieces import Piece
 DEFAULT_SHARD_SIZE = "5GB"
 
 
-class Contents(NamedTuple):
+class CheckpointContents(NamedTuple):
     """All that a checkpoint holds, apart from how it lies on disk."""
 
     manifest: Manifest
@@ -94,7 +94,7 @@ def export_model(
     manifest, read, companions = _open(src)
     trained = trained_names(manifest)
 
-    def entry_of(key: str, name: str) -> Entry:
+    def entry_of(key: str, name: str) -> FileEntry:
         entry = _model_entry(name, manifest.tensors[name])
         return entry._replace(key=key, dtype=_exported_dtype(entry.dtype, cast))
 
@@ -110,7 +110,7 @@ def export_model(
         return exported
 
     if is_of_peft_model(manifest.tensors, companions):
-        with about(src):
+        with naming_errors(src):
             adapter = exportable_adapter(manifest.tensors, trained, companions)
         plan = {ADAPTER_WEIGHTS[0]: [entry_of(key, name) for key, name in adapter.tensors.items()]}  # peft reads one
         companions = {name: file for name, file in companions.items() if name not in (ADAPTER_RECORD, MODEL_CONFIG)}
@@ -126,7 +126,7 @@ def export_model(
         write_companions(staging, companions)
 
 
-def write_consolidated(contents: Contents, folder: Path, max_bytes: int, label: str) -> None:
+def write_consolidated(contents: CheckpointContents, folder: Path, max_bytes: int, label: str) -> None:
     source, read, companions = contents
     tensors = {
         name: replace(info, slots=info.slots | {info.model_slot: info.model_dtype})
@@ -134,7 +134,7 @@ def write_consolidated(contents: Contents, folder: Path, max_bytes: int, label: 
     }
     manifest = replace(source, layout="consolidated", tensors=tensors)
     state = (
-        Entry(f"{name}.{slot}", slot, Piece.whole(name, info.shape), dtype)
+        FileEntry(f"{name}.{slot}", slot, Piece.whole(name, info.shape), dtype)
         for name, info in tensors.items()
         for slot, dtype in info.slots.items()
         if slot != info.model_slot or not info.in_model
@@ -155,16 +155,16 @@ def write_consolidated(contents: Contents, folder: Path, max_bytes: int, label: 
         write_synced(staging / MANIFEST, manifest.encode())
 
 
-def _open(src: StrPath) -> Contents:
+def _open(src: StrPath) -> CheckpointContents:
     reader = Reader(src)
     companions = read_companions(reader.folder, reader.manifest)
     carried = {name: content for name, content in companions.items() if not name.endswith(INDEX_SUFFIX)}
     chunk_bytes = min(reader.manifest.chunk_bytes, chunk_bytes_for(reader.manifest.nbytes))
-    return Contents(replace(reader.manifest, chunk_bytes=chunk_bytes), reader.read, carried)
+    return CheckpointContents(replace(reader.manifest, chunk_bytes=chunk_bytes), reader.read, carried)
 
 
-def _model_entry(name: str, info: TensorInfo) -> Entry:
-    return Entry(name, info.model_slot, Piece.whole(name, info.shape), info.model_dtype)
+def _model_entry(name: str, info: TensorInfo) -> FileEntry:
+    return FileEntry(name, info.model_slot, Piece.whole(name, info.shape), info.model_dtype)
 
 
 def _exported_dtype(stored: str, cast: str | None) -> str:
@@ -183,12 +183,12 @@ def _too_large(name: str, dtype: str) -> CheckpointError:
     return CheckpointError(f"{name} has values too large for {dtype}")
 
 
-def _config_with_dtype(config: bytes, entries: list[Entry]) -> bytes:
+def _config_with_dtype(config: bytes, entries: list[FileEntry]) -> bytes:
     """`from_pretrained` casts to the config's dtype, so that must be the weights' own."""
     numel = Counter[str]()
     for entry in entries:
         numel[entry.dtype] += entry.piece.numel * (entry.dtype in WEIGHT_DTYPES)
-    with about(MODEL_CONFIG):
+    with naming_errors(MODEL_CONFIG):
         settings = parse_json(config, "the model's config")
     if "model_type" not in settings or not +numel:
         return config

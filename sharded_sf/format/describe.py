@@ -24,7 +24,7 @@ def inspect_checkpoint(src: StrPath) -> dict[str, Any]:
         for slot, dtype in info.slots.items():
             slots[f"{slot} ({dtype})"] += info.nbytes(slot)
     for tally, owner in zip(groups, manifest.owners, strict=False):
-        tally.update(owner._asdict())
+        tally.update(vars(owner))
     return {
         "version": manifest.version,
         "layout": manifest.layout,

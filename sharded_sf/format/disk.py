@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
-from sharded_sf.format.errors import CheckpointError, about
+from sharded_sf.format.errors import CheckpointError, naming_errors
 from sharded_sf.format.manifest import CompanionInfo, StrPath, checksum
 
 
@@ -21,7 +21,7 @@ def sync(path: Path) -> None:
 
 
 def write_synced(path: Path, content: bytes) -> None:
-    with about(path), path.open("wb") as file:
+    with naming_errors(path), path.open("wb") as file:
         file.write(content)
         file.flush()
         os.fsync(file.fileno())
@@ -30,7 +30,7 @@ def write_synced(path: Path, content: bytes) -> None:
 def make_folder(folder: Path) -> None:
     """`mkdir -p`, with every new name synced."""
     missing = [path for path in (folder, *folder.parents) if not path.exists()]
-    with about(folder):
+    with naming_errors(folder):
         folder.mkdir(parents=True, exist_ok=True)
         for path in missing:
             sync(path.parent)
@@ -67,11 +67,11 @@ def staged(folder: Path) -> Iterator[Path]:
         if sibling.name[: -len(token)] == prefix:  # left by a conversion that was killed
             shutil.rmtree(sibling, ignore_errors=True)
     staging = folder.with_name(prefix + token)
-    with about(folder):
+    with naming_errors(folder):
         staging.mkdir()
     try:
         yield staging
-        with about(folder):
+        with naming_errors(folder):
             sync(staging)
             _replace_folder(folder, staging, folder.with_name(f".{folder.name}.replaced-{token}"))
     finally:

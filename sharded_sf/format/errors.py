@@ -1,15 +1,20 @@
 """The error that a checkpoint raises, and the checks on JSON from disk that raise it."""
 
 import reprlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from os import PathLike
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
+
+import msgspec
 
 T = TypeVar("T")
 
 MAX_COUNT = 2**56  # of elements or bytes; products with an element's size still fit 64 bits
 MAX_DIMENSIONS = 32
+
+Count = Annotated[int, msgspec.Meta(ge=0, le=MAX_COUNT)]
+Shape = Annotated[tuple[Count, ...], msgspec.Meta(max_length=MAX_DIMENSIONS)]
 
 
 class CheckpointError(RuntimeError):
@@ -17,7 +22,7 @@ class CheckpointError(RuntimeError):
 
 
 @contextmanager
-def about(subject: str | PathLike[str]) -> Iterator[None]:
+def naming_errors(subject: str | PathLike[str]) -> Iterator[None]:
     """Put the name of a file or a tensor in front of what goes wrong with it."""
     try:
         yield
@@ -28,9 +33,16 @@ def about(subject: str | PathLike[str]) -> Iterator[None]:
 
 
 def expect(value: Any, kind: type[T], what: str) -> T:
-    if type(value) is not kind:
-        raise CheckpointError(f"{what} should be of type {kind.__name__}, not {reprlib.repr(value)}")
-    return value
+    """Return parsed JSON as a `kind`, whose annotations say what is allowed at every depth."""
+    try:
+        return msgspec.convert(value, kind)
+    except msgspec.ValidationError as error:
+        raise CheckpointError(f"{what} is not valid: {error}") from None
+
+
+def one_of(choices: Iterable[str]) -> msgspec.Meta:
+    """Annotate a string that must be one of some plain words."""
+    return msgspec.Meta(pattern=rf"\A({'|'.join(choices)})\Z")
 
 
 def expect_count(value: Any, what: str, limit: int = MAX_COUNT) -> int:
@@ -40,8 +52,7 @@ def expect_count(value: Any, what: str, limit: int = MAX_COUNT) -> int:
 
 
 def expect_shape(value: Any, what: str) -> tuple[int, ...]:
-    expect_count(len(expect(value, list, what)), f"the length of {what}", MAX_DIMENSIONS)
-    return tuple(expect_count(extent, what) for extent in value)
+    return expect(value, Shape, what)
 
 
 def expect_choice(value: Any, choices: Any, what: str) -> str:

@@ -5,12 +5,13 @@ import os
 from collections.abc import Iterator
 from math import prod
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import msgspec
 import xxhash
 
 from sharded_sf.format.dtypes import DTYPES
-from sharded_sf.format.errors import CheckpointError, about, expect, expect_count, expect_shape
+from sharded_sf.format.errors import CheckpointError, Count, Shape, expect, expect_count, naming_errors
 from sharded_sf.format.manifest import Manifest, checksum, open_regular, parse_json
 from sharded_sf.pieces import Piece
 
@@ -18,7 +19,7 @@ MAX_HEADER_BYTES = 100_000_000  # what the safetensors package reads
 CHECKSUM_BYTES = 8
 
 
-class Entry(NamedTuple):
+class FileEntry(NamedTuple):
     """One tensor of a safetensors file: a piece of a slot."""
 
     key: str
@@ -38,6 +39,18 @@ class StoredPiece(NamedTuple):
     checksums: bytes
 
 
+class _PieceRecord(msgspec.Struct):
+    """A piece as the header's metadata has it. A flat one has no `offset` and `size`."""
+
+    name: str
+    slot: str
+    start: Count
+    stop: Count
+    checksums: str
+    offset: Shape | None = None
+    size: Shape | None = None
+
+
 def checksum_bytes(nbytes: int, chunk_bytes: int) -> int:
     return -(-nbytes // chunk_bytes) * CHECKSUM_BYTES
 
@@ -46,7 +59,7 @@ def chunk_checksums(data: memoryview, chunk_bytes: int) -> bytes:
     return b"".join([xxhash.xxh3_64_digest(data[at : at + chunk_bytes]) for at in range(0, len(data), chunk_bytes)])
 
 
-def encode_header(entries: list[Entry], checksums: list[bytearray], save_id: str) -> bytes:
+def encode_header(entries: list[FileEntry], checksums: list[bytearray], save_id: str) -> bytes:
     """Its length does not depend on the checksums' values, so the data can be written first."""
     tensors, pieces, at = {}, {}, 0
     for entry, sums in zip(entries, checksums, strict=True):
@@ -72,7 +85,7 @@ def encode_header(entries: list[Entry], checksums: list[bytearray], save_id: str
 def read_header_bytes(folder: Path, name: str, manifest: Manifest) -> bytes:
     """The header of a file that is shown, by its size and that header's hash, to be the manifest's own."""
     expected = manifest.files[name]
-    with about(folder / name), open_regular(folder / name) as file:
+    with naming_errors(folder / name), open_regular(folder / name) as file:
         if (size := os.fstat(file.fileno()).st_size) != expected.size:
             raise CheckpointError(f"has {size} bytes instead of {expected.size}: it is cut short, or from another save")
         prefix = file.read(8)
@@ -85,25 +98,26 @@ def read_header_bytes(folder: Path, name: str, manifest: Manifest) -> bytes:
 
 def read_header(folder: Path, name: str, manifest: Manifest) -> list[StoredPiece]:
     header = read_header_bytes(folder, name, manifest)
-    with about(folder / name):
+    with naming_errors(folder / name):
         return list(_decode(header, manifest.files[name].size, manifest))
 
 
 def _decode(header: bytes, file_size: int, manifest: Manifest) -> Iterator[StoredPiece]:
     tensors = parse_json(header[8:], "the header")
     metadata = expect(tensors.pop("__metadata__", None), dict, "__metadata__")
-    pieces = parse_json(expect(metadata.get("pieces"), str, "pieces"), "the list of pieces")
+    listed = parse_json(expect(metadata.get("pieces"), str, "pieces"), "the list of pieces")
+    pieces = expect(listed, dict[str, _PieceRecord], "the list of pieces")
     if pieces.keys() != tensors.keys():
         raise CheckpointError("its pieces are not its tensors")
     at = 0
     for key, record in pieces.items():
-        slot, piece = _decode_piece(expect(record, dict, "a piece"), manifest)
+        slot, piece = _decode_piece(record, manifest)
         dtype, stored = DTYPES[manifest.tensors[piece.name].slots[slot]], expect(tensors[key], dict, key)
         nbytes = piece.numel * dtype.size
         if stored.get("dtype") != dtype.code or stored.get("data_offsets") != [at, at + nbytes]:
             raise CheckpointError(f"{key} is not stored as its piece says")
         try:
-            checksums = bytes.fromhex(expect(record.get("checksums"), str, "checksums"))
+            checksums = bytes.fromhex(record.checksums)
         except ValueError:
             raise CheckpointError(f"the checksums of {key} are not hexadecimal") from None
         if len(checksums) != checksum_bytes(nbytes, manifest.chunk_bytes):
@@ -114,18 +128,18 @@ def _decode(header: bytes, file_size: int, manifest: Manifest) -> Iterator[Store
         raise CheckpointError("its pieces do not fill it")
 
 
-def _decode_piece(record: dict[str, Any], manifest: Manifest) -> tuple[str, Piece]:
-    name, slot = expect(record.get("name"), str, "name"), expect(record.get("slot"), str, "slot")
+def _decode_piece(record: _PieceRecord, manifest: Manifest) -> tuple[str, Piece]:
+    name, slot = record.name, record.slot
     tensor = manifest.tensors.get(name)
     if tensor is None or slot not in tensor.slots:
         raise CheckpointError(f"holds slot {slot} of {name}, which the manifest does not list")
     shape = size = tensor.shape
     offset = (0,) * len(shape)
-    if "size" in record:
-        offset, size = expect_shape(record.get("offset"), "offset"), expect_shape(record["size"], "size")
+    if record.size is not None:
+        offset, size = record.offset or (), record.size
         sides = zip(offset, size, shape, strict=False)
         if not len(offset) == len(size) == len(shape) or any(at + n > extent for at, n, extent in sides):
             raise CheckpointError(f"a piece of {name} lies outside it")
-    stop = expect_count(record.get("stop"), "stop", prod(size))
-    start = expect_count(record.get("start"), "start", stop)
+    stop = expect_count(record.stop, "stop", prod(size))
+    start = expect_count(record.start, "start", stop)
     return slot, Piece(name, shape, offset, size, start, stop).simplified()

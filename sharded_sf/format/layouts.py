@@ -8,11 +8,11 @@ from decimal import Decimal
 
 from sharded_sf.format.dtypes import DTYPES
 from sharded_sf.format.errors import CheckpointError
-from sharded_sf.format.header import Entry
+from sharded_sf.format.header import FileEntry
 from sharded_sf.format.manifest import TensorInfo
 from sharded_sf.pieces import Piece
 
-Plan = dict[str, list[Entry]]
+Plan = dict[str, list[FileEntry]]
 
 INDEX_SUFFIX = ".safetensors.index.json"
 MODEL_FILE, MODEL_INDEX = "model.safetensors", f"model{INDEX_SUFFIX}"
@@ -32,13 +32,13 @@ def rank_file_name(save_id: str, rank: int) -> str:
     return f"{save_prefix(save_id)}rank-{rank:05}.safetensors"
 
 
-def rank_entries(pieces: Iterable[tuple[Piece, Mapping[str, str]]]) -> list[Entry]:
+def rank_entries(pieces: Iterable[tuple[Piece, Mapping[str, str]]]) -> list[FileEntry]:
     """The entries of a rank's file, from its pieces and the dtypes of their slots."""
     entries, seen = [], Counter[str]()
     for piece, slots in pieces:
         for slot, dtype in slots.items() if piece.numel else ():
             key = f"{piece.name}.{slot}"
-            entries.append(Entry(f"{key}#{seen[key]}" if seen[key] else key, slot, piece.simplified(), dtype))
+            entries.append(FileEntry(f"{key}#{seen[key]}" if seen[key] else key, slot, piece.simplified(), dtype))
             seen[key] += 1
     return entries
 
@@ -60,9 +60,9 @@ def plan_ranks(tensors: Mapping[str, TensorInfo], ranks: int, save_id: str) -> P
     return {rank_file_name(save_id, rank): rank_entries(pieces) for rank, pieces in enumerate(held)}
 
 
-def plan_whole(stem: str, entries: Iterable[Entry], max_bytes: int) -> tuple[Plan, dict[str, bytes]]:
+def plan_whole(stem: str, entries: Iterable[FileEntry], max_bytes: int) -> tuple[Plan, dict[str, bytes]]:
     """Files of whole tensors, named as Hugging Face names them, and their index if there are several."""
-    groups: list[list[Entry]] = [[]]
+    groups: list[list[FileEntry]] = [[]]
     held = total = 0
     for entry in entries:
         if groups[-1] and (held + entry.nbytes > max_bytes or len(groups[-1]) == MAX_ENTRIES):

@@ -5,22 +5,25 @@ import os
 import re
 import secrets
 import stat
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from math import prod
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Annotated, Any, BinaryIO
 
+import msgspec
 import xxhash
 
 from sharded_sf.format.dtypes import DTYPES
 from sharded_sf.format.errors import (
     MAX_COUNT,
     CheckpointError,
-    about,
+    Count,
+    Shape,
     expect,
     expect_choice,
     expect_count,
-    expect_shape,
+    naming_errors,
+    one_of,
 )
 from sharded_sf.rules.adam import ADAM
 from sharded_sf.rules.slots import POINT_SLOTS
@@ -46,6 +49,11 @@ KINDS = ("trainable", "frozen", "buffer", "rank_state")
 LIVE_GROUP_KEYS = ("params", "param_names", "storage", "train_mode", "stepped")
 MODULE_STATE = "@modules"  # the tensor that holds what modules return from `get_extra_state`
 
+DtypeName = Annotated[str, one_of(DTYPES)]
+StorageName = Annotated[str, one_of(STORAGES)]
+
+# A new manifest makes these up, but one on disk must have them.
+_REQUIRED_ON_DISK = {"layout", "save_id", "ranks", "chunk_bytes", "engine", "files", "companions"}
 _PREFIX = b'{"checksum": "%s", '
 _PREFIX_BYTES = len(_PREFIX % (b"0" * 16))
 
@@ -54,12 +62,12 @@ _PREFIX_BYTES = len(_PREFIX % (b"0" * 16))
 class TensorInfo:
     """A parameter, a buffer or a rank's own state. Every slot has the tensor's shape."""
 
-    kind: str
-    shape: tuple[int, ...]
-    dtype: str  # in the model; a slot may be wider
-    slots: dict[str, str]
+    kind: Annotated[str, one_of(KINDS)]
+    shape: Shape
+    dtype: DtypeName  # in the model; a slot may be wider
+    slots: dict[str, DtypeName]
     ties: list[str] = field(default_factory=list)
-    group: int | None = None
+    group: Count | None = None
     counters: dict[str, Any] = field(default_factory=dict)
 
     @property
@@ -94,11 +102,12 @@ class TensorInfo:
         return self
 
 
-class Owner(NamedTuple):
+@dataclass(frozen=True)
+class Owner:
     """The kind of optimizer that a group belongs to."""
 
     method: str
-    storage: str
+    storage: StorageName
 
     @property
     def required_slots(self) -> set[str]:
@@ -109,25 +118,37 @@ class Owner(NamedTuple):
         return {slot.name for slot in (*POINT_SLOTS[self.storage], *direction_slots) if slot.option is None}
 
 
-class FileInfo(NamedTuple):
-    size: int
+@dataclass(frozen=True)
+class FileInfo:
+    """What identifies a data file. Its header holds the checksums of its data."""
+
+    size: Count
     header_hash: str
 
 
-class CompanionInfo(NamedTuple):
+@dataclass(frozen=True)
+class CompanionInfo:
+    """A small file that is kept beside the tensors, such as the model's config."""
+
     file: str
-    size: int
+    size: Count
     hash: str
 
 
 @dataclass(kw_only=True)
 class Manifest:
-    layout: str = "sharded"
-    save_id: str = field(default_factory=lambda: secrets.token_hex(8))
-    ranks: int = 1  # of the run that saved, whatever the number of files is now
-    chunk_bytes: int = 0  # what one checksum covers; a new manifest chooses it by its tensors
+    """The contents of manifest.json. The annotations are its schema."""
+
+    layout: Annotated[str, one_of(LAYOUTS)] = "sharded"
+    save_id: Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{16}\Z")] = field(
+        default_factory=lambda: secrets.token_hex(8)
+    )
+    # The ranks of the run that saved, whatever the number of files is now.
+    ranks: Annotated[int, msgspec.Meta(ge=0, le=MAX_FILES)] = 1
+    # What one checksum covers. A new manifest chooses it by its tensors.
+    chunk_bytes: Annotated[int, msgspec.Meta(gt=0, le=MAX_CHUNK_BYTES, multiple_of=8)] = 0
     optimizer: str
-    storage: str
+    storage: StorageName
     groups: list[dict[str, Any]]
     owners: list[Owner] = field(default_factory=list)  # for each group; see `owner_of`
     engine: dict[str, Any] = field(default_factory=dict)
@@ -165,10 +186,10 @@ class Manifest:
         tensors = {name: _without_defaults(tensor) for name, tensor in self.tensors.items()}
         document = {"format": FORMAT, "version": self.version, **vars(self), "tensors": tensors}
         if document.pop("owners") and self.version > 1:
-            document["owners"] = [owner._asdict() for owner in self.owners]
-        document["files"] = {name: info._asdict() for name, info in self.files.items()}
-        document["companions"] = {name: info._asdict() for name, info in self.companions.items()}
-        encoded = seal(document)
+            document["owners"] = [asdict(owner) for owner in self.owners]
+        document["files"] = {name: vars(info) for name, info in self.files.items()}
+        document["companions"] = {name: vars(info) for name, info in self.companions.items()}
+        encoded = encode_with_checksum(document)
         decode_manifest(encoded)  # never write what cannot be read back
         return encoded
 
@@ -186,7 +207,7 @@ def checksum(data: Any) -> str:
     return xxhash.xxh3_64_hexdigest(data)
 
 
-def seal(document: dict[str, Any]) -> bytes:
+def encode_with_checksum(document: dict[str, Any]) -> bytes:
     """JSON whose first key is the checksum of all the bytes after it."""
     rest = json.dumps(document).encode()[1:] + b"\n"
     return _PREFIX % checksum(rest).encode() + rest
@@ -214,7 +235,7 @@ def read_manifest(path: StrPath) -> Manifest:
             f"{folder / MANIFEST} is missing: this is no checkpoint, or its save did not finish "
             "(`sharded-sf import` converts those of DeepSpeed and torch)"
         )
-    with about(folder / MANIFEST), open_regular(folder / MANIFEST) as file:
+    with naming_errors(folder / MANIFEST), open_regular(folder / MANIFEST) as file:
         _check_size(os.fstat(file.fileno()).st_size)
         return decode_manifest(file.read())
 
@@ -254,34 +275,20 @@ def decode_manifest(encoded: bytes) -> Manifest:
     if encoded[:_PREFIX_BYTES] != _PREFIX % checksum(memoryview(encoded)[_PREFIX_BYTES:]).encode():
         raise CheckpointError("the checksum does not match: the file is damaged or was edited")
 
-    groups = [expect(group, dict, "a group") for group in expect(document.get("groups"), list, "groups")]
-    manifest = Manifest(
-        layout=expect_choice(document.get("layout"), LAYOUTS, "layout"),
-        save_id=expect(document.get("save_id"), str, "save_id"),
-        ranks=expect_count(document.get("ranks"), "ranks", MAX_FILES),
-        chunk_bytes=_decode_chunk_bytes(document.get("chunk_bytes")),
-        optimizer=expect(document.get("optimizer"), str, "optimizer"),
-        storage=expect_choice(document.get("storage"), STORAGES, "storage"),
-        groups=groups,
-        owners=_decode_owners(document.get("owners"), len(groups)) if version > 1 else [],
-        engine=expect(document.get("engine"), dict, "engine"),
-        extra=document.get("extra"),
-        tensors={},
-    )
-    for name, record in _records(document, "tensors", MAX_TENSORS):
-        with about(f"tensor {name}"):
-            manifest.tensors[name] = _decode_tensor(record, manifest)
-    for name, record in _records(document, "files", MAX_FILES):
-        manifest.files[expect_file_name(name)] = FileInfo(
-            expect_count(record.get("size"), "size"), expect(record.get("header_hash"), str, "header_hash")
-        )
-    for name, record in _records(document, "companions", MAX_FILES):
-        manifest.companions[expect_companion_name(name)] = CompanionInfo(
-            expect_file_name(record.get("file")),
-            expect_count(record.get("size"), "size"),
-            expect(record.get("hash"), str, "hash"),
-        )
-    _check_whole(manifest)
+    if missing := _REQUIRED_ON_DISK - document.keys():
+        raise CheckpointError(f"the manifest lacks {', '.join(sorted(missing))}")
+    for key, limit in ("tensors", MAX_TENSORS), ("files", MAX_FILES), ("companions", MAX_FILES):
+        if (count := len(expect(document.get(key), dict, key))) > limit:
+            raise CheckpointError(f"there are {count} {key}, and the limit is {limit}")
+    owners = document.get("owners") if version > 1 else []
+    manifest = expect(document | {"owners": owners, "tensors": {}}, Manifest, "the manifest")
+    if version > 1 and len(manifest.owners) != len(manifest.groups):
+        raise CheckpointError(f"there are {len(manifest.owners)} owners for {len(manifest.groups)} groups")
+    for name, record in document["tensors"].items():  # one by one, so that an error can name the tensor
+        with naming_errors(f"tensor {name}"):
+            manifest.tensors[name] = expect(record, TensorInfo, "its record")
+            _check_tensor(manifest.tensors[name], manifest)
+    _check_files(manifest)
     return manifest
 
 
@@ -290,46 +297,16 @@ def _check_size(size: int) -> None:
         raise CheckpointError(f"the manifest has {size} bytes, and the limit is {MAX_MANIFEST_BYTES}")
 
 
-def _records(document: dict[str, Any], key: str, limit: int) -> list[tuple[str, dict[str, Any]]]:
-    records = expect(document.get(key), dict, key)
-    if len(records) > limit:
-        raise CheckpointError(f"there are {len(records)} {key}, and the limit is {limit}")
-    return [(name, expect(record, dict, f"an entry of {key}")) for name, record in records.items()]
-
-
 def _without_defaults(tensor: TensorInfo) -> dict[str, Any]:
     record = {"kind": tensor.kind, "shape": tensor.shape, "dtype": tensor.dtype, "slots": tensor.slots}
     optional = {"ties": tensor.ties, "group": tensor.group, "counters": tensor.counters}
     return record | {key: value for key, value in optional.items() if value or value == 0}
 
 
-def _decode_chunk_bytes(value: Any) -> int:
-    if not expect_count(value, "chunk_bytes", MAX_CHUNK_BYTES) or value % 8:
-        raise CheckpointError("chunk_bytes should be a positive multiple of 8")
-    return value
-
-
-def _decode_owners(records: Any, groups: int) -> list[Owner]:
-    if len(expect(records, list, "owners")) != groups:
-        raise CheckpointError(f"there are {len(records)} owners for {groups} groups")
-    owners = (expect(record, dict, "an owner") for record in records)
-    return [
-        Owner(expect(owner.get("method"), str, "a method"), expect_choice(owner.get("storage"), STORAGES, "a storage"))
-        for owner in owners
-    ]
-
-
-def _decode_tensor(record: dict[str, Any], manifest: Manifest) -> TensorInfo:
-    slots, group = expect(record.get("slots"), dict, "slots"), record.get("group")
-    tensor = TensorInfo(
-        kind=expect_choice(record.get("kind"), KINDS, "kind"),
-        shape=expect_shape(record.get("shape"), "shape"),
-        dtype=expect_choice(record.get("dtype"), DTYPES, "dtype"),
-        slots={slot: expect_choice(dtype, DTYPES, "a slot's dtype") for slot, dtype in slots.items()},
-        ties=[expect(tie, str, "a tie") for tie in expect(record.get("ties", []), list, "ties")],
-        group=None if group is None else expect_count(group, "group", len(manifest.groups) - 1),
-        counters=expect(record.get("counters", {}), dict, "counters"),
-    )
+def _check_tensor(tensor: TensorInfo, manifest: Manifest) -> None:
+    slots = tensor.slots
+    if tensor.group is not None:
+        expect_count(tensor.group, "group", len(manifest.groups) - 1)
     expect_count(tensor.numel, "the number of elements")
     if slots.keys() != {"weight"} and (missing := manifest.owner_of(tensor).required_slots - slots.keys()):
         raise CheckpointError(f"lacks the slots {', '.join(sorted(missing))}")
@@ -339,12 +316,13 @@ def _decode_tensor(record: dict[str, Any], manifest: Manifest) -> TensorInfo:
         beta1 = tensor.counters.get("beta1")
         if not (isinstance(beta1, int | float) and 0 <= beta1 <= 1):
             raise CheckpointError("x cannot be worked out without a counter beta1 from 0 to 1")
-    return tensor
 
 
-def _check_whole(manifest: Manifest) -> None:
-    if not re.fullmatch("[0-9a-f]{16}", manifest.save_id):
-        raise CheckpointError("save_id should be 16 hexadecimal digits")
+def _check_files(manifest: Manifest) -> None:
+    for name in (*manifest.files, *(companion.file for companion in manifest.companions.values())):
+        expect_file_name(name)
+    for name in manifest.companions:
+        expect_companion_name(name)
     if (claimed := manifest.nbytes) > (held := sum(file.size for file in manifest.files.values())):
         raise CheckpointError(f"the tensors take {claimed} bytes, but the files hold only {held}")
     companion_bytes = sum(companion.size for companion in manifest.companions.values())

@@ -4,7 +4,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from sharded_sf.format.errors import CheckpointError, about, expect
+from sharded_sf.format.errors import CheckpointError, expect, naming_errors
 from sharded_sf.format.layouts import MODEL_FILE, MODEL_INDEX
 from sharded_sf.format.manifest import expect_file_name, open_regular, parse_json
 
@@ -15,7 +15,7 @@ ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    with about(path), open_regular(path) as file:
+    with naming_errors(path), open_regular(path) as file:
         return parse_json(file.read(), "the file")
 
 
@@ -25,7 +25,7 @@ def weight_files(folder: Path, candidates: tuple[str, ...] = MODEL_WEIGHTS) -> l
     if found is None or found.suffix != ".json":
         return [found] if found else []
     weight_map = read_json(found).get("weight_map")
-    with about(found):
+    with naming_errors(found):
         return sorted({folder / expect_file_name(name) for name in expect(weight_map, dict, "weight_map").values()})
 
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from sharded_sf.format.arrays import as_bytes, copy_overlap, empty
-from sharded_sf.format.errors import CheckpointError, about
+from sharded_sf.format.errors import CheckpointError, naming_errors
 from sharded_sf.format.file_search import FileSearch
 from sharded_sf.format.header import CHECKSUM_BYTES, StoredPiece, chunk_checksums, read_header
 from sharded_sf.format.layouts import rank_file_name
@@ -23,7 +23,7 @@ Box = tuple[tuple[int, ...], tuple[int, ...]]
 Wanted = Mapping[tuple[str, str], Sequence[Piece]]
 
 
-class _Row(NamedTuple):
+class _PieceRow(NamedTuple):
     """A stored piece as integers alone: there can be millions."""
 
     low: int  # the piece's span
@@ -44,7 +44,7 @@ def everything(manifest: Manifest) -> Wanted:
 def read_companions(folder: Path, manifest: Manifest) -> dict[str, bytes]:
     contents = {}
     for name, info in manifest.companions.items():
-        with about(folder / info.file), open_regular(folder / info.file) as file:
+        with naming_errors(folder / info.file), open_regular(folder / info.file) as file:
             contents[name] = file.read(info.size + 1)
             if checksum(contents[name]) != info.hash:
                 raise CheckpointError("the checksum does not match: the file is damaged or was edited")
@@ -84,7 +84,7 @@ class Reader:
             low, high = piece.span
             rows = self._rows[piece.name, slot]
             for row in rows[(rows[:, 0] < high) & (rows[:, 1] > low)].tolist():
-                self._read_from(_Row(*row), slot, piece, out)
+                self._read_from(_PieceRow(*row), slot, piece, out)
         return out
 
     def _file_of(self, rank: int, ranks: int) -> int:
@@ -113,23 +113,23 @@ class Reader:
                 raise CheckpointError(f"{self.folder / MANIFEST}: no file has {count} elements of {name}.{slot}")
         return found
 
-    def _row(self, stored: StoredPiece, file: int) -> _Row:
+    def _row(self, stored: StoredPiece, file: int) -> _PieceRow:
         piece, first_checksum = stored.piece, len(self._checksums)
         self._checksums += stored.checksums
         box = self._box_numbers.setdefault((piece.offset, piece.size), len(self._boxes))
         if box == len(self._boxes):
             self._boxes.append((piece.offset, piece.size))
-        return _Row(*piece.span, box, piece.start, piece.stop, file, stored.at, first_checksum)
+        return _PieceRow(*piece.span, box, piece.start, piece.stop, file, stored.at, first_checksum)
 
-    def _piece(self, name: str, row: _Row) -> Piece:
+    def _piece(self, name: str, row: _PieceRow) -> Piece:
         return Piece(name, self.manifest.tensors[name].shape, *self._boxes[row.box], row.start, row.stop)
 
     def _sorted_and_apart(self, name: str, slot: str, numbers: array) -> np.ndarray:
-        rows = np.frombuffer(numbers, np.int64).reshape(-1, len(_Row._fields))
+        rows = np.frombuffer(numbers, np.int64).reshape(-1, len(_PieceRow._fields))
         rows = rows[np.argsort(rows[:, 0])]
         if (rows[1:, 0] < rows[:-1, 1]).any():  # spans interleave, as those of columns rightly do
-            open_rows: list[_Row] = []
-            for row in map(_Row._make, rows.tolist()):
+            open_rows: list[_PieceRow] = []
+            for row in map(_PieceRow._make, rows.tolist()):
                 open_rows = [other for other in open_rows if other.high > row.low]
                 for other in open_rows:
                     if self._piece(name, row).overlap(self._piece(name, other)):
@@ -138,7 +138,7 @@ class Reader:
                 open_rows.append(row)
         return rows
 
-    def _read_from(self, row: _Row, slot: str, target: Piece, out: np.ndarray) -> None:
+    def _read_from(self, row: _PieceRow, slot: str, target: Piece, out: np.ndarray) -> None:
         """Copy what one stored piece has of `target`. Only whole chunks can be checked, so only they are read."""
         stored, width = self._piece(target.name, row), self.manifest.chunk_bytes // out.itemsize
         low, high = target.span
@@ -152,9 +152,9 @@ class Reader:
                 self._read_chunks(row, number, values := np.empty(chunks.numel, out.dtype), slot, target.name)
                 copy_overlap(chunks, values, target, out)
 
-    def _read_chunks(self, row: _Row, first: int, out: np.ndarray, slot: str, name: str) -> None:
+    def _read_chunks(self, row: _PieceRow, first: int, out: np.ndarray, slot: str, name: str) -> None:
         path, size, data = self.folder / self._files[row.file], self.manifest.chunk_bytes, as_bytes(out).data
-        with about(path):
+        with naming_errors(path):
             _read_exactly(path, data, row.at + first * size)
             found = chunk_checksums(data, size)
             if not self._checksums.startswith(found, row.first_checksum + first * CHECKSUM_BYTES):

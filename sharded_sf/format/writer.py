@@ -7,8 +7,8 @@ from pathlib import Path
 
 from sharded_sf.format.arrays import Read, as_bytes
 from sharded_sf.format.dtypes import DTYPES
-from sharded_sf.format.errors import CheckpointError, about
-from sharded_sf.format.header import CHECKSUM_BYTES, Entry, checksum_bytes, chunk_checksums, encode_header
+from sharded_sf.format.errors import CheckpointError, naming_errors
+from sharded_sf.format.header import CHECKSUM_BYTES, FileEntry, checksum_bytes, chunk_checksums, encode_header
 from sharded_sf.format.manifest import FileInfo, Manifest, checksum
 from sharded_sf.format.parallel import JOB_BYTES, for_each, progress_bar
 
@@ -17,7 +17,7 @@ Span = tuple[int, int, int]
 
 
 def write_files(
-    folder: Path, plan: Mapping[str, list[Entry]], read: Read, manifest: Manifest, label: str | None = None
+    folder: Path, plan: Mapping[str, list[FileEntry]], read: Read, manifest: Manifest, label: str | None = None
 ) -> dict[str, FileInfo]:
     """Write and sync the planned files, asking `read` for a few megabytes at a time."""
     files = [_DataFile(folder / name, entries, manifest) for name, entries in plan.items()]
@@ -33,12 +33,12 @@ class _DataFile:
 
     info: FileInfo
 
-    def __init__(self, path: Path, entries: list[Entry], manifest: Manifest) -> None:
+    def __init__(self, path: Path, entries: list[FileEntry], manifest: Manifest) -> None:
         self.path, self.save_id, self.chunk_bytes = path, manifest.save_id, manifest.chunk_bytes
         # Wide types go first, so that a reader that maps the file finds every tensor aligned.
         self.entries = sorted(entries, key=lambda entry: -DTYPES[entry.dtype].size)
         self.checksums = [bytearray(checksum_bytes(e.nbytes, self.chunk_bytes)) for e in self.entries]
-        with about(path):
+        with naming_errors(path):
             header_bytes = len(self._header())
             path.touch(exist_ok=False)
         self.starts = list(accumulate((entry.nbytes for entry in self.entries), initial=header_bytes))
@@ -62,7 +62,7 @@ class _DataFile:
     def write(self, spans: list[Span], read: Read) -> int:
         buffers = [self._fetch(span, read) for span in spans]
         at, nbytes = self.starts[spans[0][0]] + spans[0][1], sum(map(len, buffers))
-        with about(self.path), self.path.open("r+b") as file:
+        with naming_errors(self.path), self.path.open("r+b") as file:
             file.seek(at)
             file.writelines(buffers)
             file.flush()
@@ -72,7 +72,7 @@ class _DataFile:
 
     def finish(self) -> None:
         header = self._header()
-        with about(self.path), self.path.open("r+b") as file:
+        with naming_errors(self.path), self.path.open("r+b") as file:
             file.write(header)
             file.flush()
             os.fsync(file.fileno())

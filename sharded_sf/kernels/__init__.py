@@ -6,7 +6,7 @@ The function is traced once into a `Program` (`trace`), which Triton (`gpu`), nu
 
 from sharded_sf.kernels.element import Element
 from sharded_sf.kernels.launcher import Launcher
-from sharded_sf.kernels.table import Run
+from sharded_sf.kernels.table import ElementRun
 from sharded_sf.kernels.trace import Value
 
-__all__ = ["Element", "Launcher", "Run", "Value"]
+__all__ = ["Element", "ElementRun", "Launcher", "Value"]

@@ -16,7 +16,7 @@ import torch
 from sharded_sf.kernels import eager
 from sharded_sf.kernels.element import Function, trace
 from sharded_sf.kernels.ranges import read_range, write_range
-from sharded_sf.kernels.table import Run, Table, upload
+from sharded_sf.kernels.table import AddressTable, ElementRun, upload
 from sharded_sf.kernels.trace import Program
 from sharded_sf.kernels.trial import passes_trial
 
@@ -57,20 +57,22 @@ class PartialSums(NamedTuple):
 
     runs: torch.Tensor
     blocks: torch.Tensor
-    table: Table | None = None
+    table: AddressTable | None = None
 
 
-class Batch:
+class KernelBatch:
     """A plan to run `function` over jobs, good while their tensors keep their layouts. It keeps none alive.
 
     `runs` cuts each job into the parts that matter, in row-major order; by default a job is one run.
     Factors and totals have an element for each run, job after job.
     """
 
-    def __init__(self, function: Function, columns: Columns, runs: Sequence[Sequence[Run]] | None = None) -> None:
+    def __init__(
+        self, function: Function, columns: Columns, runs: Sequence[Sequence[ElementRun]] | None = None
+    ) -> None:
         self.function, self.device = function, next(iter(columns.values()))[0].device
         self.run_count = 0
-        self.chunked: list[tuple[Program, int, int, Run]] = []
+        self.chunked: list[tuple[Program, int, int, ElementRun]] = []
         shared = defaultdict(list)
         names = tuple(columns)
         for job, tensors in enumerate(zip(*columns.values(), strict=True)):
@@ -81,7 +83,7 @@ class Batch:
             program = trace(function, names, tuple(tensor.dtype for tensor in tensors))
             self.has_total, self.written = program.has_total, program.written
             direct = _can_run_compiled(program, tensors)
-            for run in runs[job] if runs else [Run(0, first.numel(), 0)]:
+            for run in runs[job] if runs else [ElementRun(0, first.numel(), 0)]:
                 if run.numel and direct and (run.numel == first.numel() or first.is_contiguous()):
                     shared[program.name, first.device].append((program, job, self.run_count, run))
                 elif run.numel:
@@ -138,7 +140,7 @@ class Batch:
         self,
         program: Program,
         operands: dict[str, torch.Tensor],
-        run: Run,
+        run: ElementRun,
         scalars: Scalars,
         factor: torch.Tensor | None,
     ) -> torch.Tensor | None:
@@ -156,7 +158,7 @@ class Batch:
             }
             if _can_run_compiled(program, list(chunk.values())):
                 columns = {name: [tensor] for name, tensor in chunk.items()}
-                batch = Batch(self.function, columns, [[Run(0, numel, run.position + done)]])
+                batch = KernelBatch(self.function, columns, [[ElementRun(0, numel, run.position + done)]])
                 total = batch.totals(batch.launch(columns, [scalars], factors=factor))
             else:
                 total = eager.run(program, list(chunk.values()), run.position + done, scalars, factor)
@@ -172,11 +174,11 @@ def addresses_of(columns: Columns) -> dict[str, list[int]]:
 
 
 def _table(
-    members: list[tuple[Program, int, int, Run]], device: torch.device
-) -> tuple[Table, torch.Tensor, ModuleType]:
+    members: list[tuple[Program, int, int, ElementRun]], device: torch.device
+) -> tuple[AddressTable, torch.Tensor, ModuleType]:
     module = backend(device)
     assert module is not None
-    table = Table(members[0][0], [(job, run) for _, job, _, run in members], module.BLOCK, device)
+    table = AddressTable(members[0][0], [(job, run) for _, job, _, run in members], module.BLOCK, device)
     return table, upload(np.array([index for _, _, index, _ in members]), device), module
 
 

@@ -14,7 +14,7 @@ from numba.core import cgutils
 from numba.core.codegen import get_host_cpu_features
 from numba.extending import intrinsic
 
-from sharded_sf.kernels.table import ADDRESSES, FIRST_BLOCK, NUMEL, POSITION, SCALARS, Table
+from sharded_sf.kernels.table import ADDRESSES, FIRST_BLOCK, NUMEL, POSITION, SCALARS, AddressTable
 from sharded_sf.kernels.trace import Node, Program
 
 BLOCK = 1 << 18  # elements that a thread takes at a time
@@ -38,7 +38,11 @@ _programs: dict[str, Program] = {}
 
 
 def launch(
-    table: Table, words: np.ndarray, factors: torch.Tensor, partial: torch.Tensor, gate: torch.Tensor | None = None
+    table: AddressTable,
+    words: np.ndarray,
+    factors: torch.Tensor,
+    partial: torch.Tensor,
+    gate: torch.Tensor | None = None,
 ) -> None:
     if gate is not None and not gate:
         return

@@ -68,7 +68,7 @@ class Element:
     def position(self) -> Value:
         return self._source("position", "int32")
 
-    def total(self, value: Value) -> None:
+    def add_to_sum(self, value: Value) -> None:
         """Add `value` to the sum that the launch returns for each run. Booleans are counted."""
         if value.dtype == "bool":
             value = value.choose(1, self._source("constant", self.real, 0.0))

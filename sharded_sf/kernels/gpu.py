@@ -12,7 +12,7 @@ import torch
 import triton
 import triton.language as tl
 
-from sharded_sf.kernels.table import ADDRESSES, FIRST_BLOCK, NUMEL, POSITION, SCALARS, Table, upload
+from sharded_sf.kernels.table import ADDRESSES, FIRST_BLOCK, NUMEL, POSITION, SCALARS, AddressTable, upload
 from sharded_sf.kernels.trace import Node, Program
 
 BLOCK = 2048  # with eight warps, a thread moves 16 bytes of a 16-bit operand at once
@@ -39,7 +39,11 @@ _SYMBOLS |= {"and": "&", "or": "|", "xor": "^", "shl": "<<", "shr": ">>"}
 
 
 def launch(
-    table: Table, words: np.ndarray, factors: torch.Tensor, partial: torch.Tensor, gate: torch.Tensor | None = None
+    table: AddressTable,
+    words: np.ndarray,
+    factors: torch.Tensor,
+    partial: torch.Tensor,
+    gate: torch.Tensor | None = None,
 ) -> None:
     kernel = build(table.program.name, table.program)
     # Triton's interpreter, which checks this backend where there is no GPU, works on CPU tensors.

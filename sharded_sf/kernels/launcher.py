@@ -5,15 +5,15 @@ from typing import NamedTuple
 
 import torch
 
-from sharded_sf.kernels.batch import Batch, Columns, Scalars, addresses_of
+from sharded_sf.kernels.batch import Columns, KernelBatch, Scalars, addresses_of
 from sharded_sf.kernels.element import Function
-from sharded_sf.kernels.table import Run
+from sharded_sf.kernels.table import ElementRun
 
 _MOST_PLANS = 1024
 
 
-class _Plan(NamedTuple):
-    batch: Batch
+class _CachedBatch(NamedTuple):
+    batch: KernelBatch
     addresses: dict[str, list[int]]
     same_layouts: Callable[..., bool]
 
@@ -26,7 +26,7 @@ class Launcher:
     """
 
     def __init__(self) -> None:
-        self._plans: dict[Hashable, _Plan] = {}
+        self._plans: dict[Hashable, _CachedBatch] = {}
         self.gate: torch.Tensor | None = None  # see `Batch.launch`
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
@@ -42,10 +42,10 @@ class Launcher:
         scalars: Sequence[Scalars],
         scalar_sets: Sequence[int] | None = None,
         *,
-        runs: Callable[[], Sequence[Sequence[Run]]] | None = None,
+        runs: Callable[[], Sequence[Sequence[ElementRun]]] | None = None,
         factors: torch.Tensor | None = None,
     ) -> torch.Tensor | None:
-        """See `Batch`. `runs` is called only when a new plan is needed."""
+        """See `KernelBatch`. `runs` is called only when a new plan is needed."""
         batch, moving = self._plan(function, columns, runs)
         return batch.totals(batch.launch(columns, scalars, scalar_sets, factors, moving, self.gate))
 
@@ -57,8 +57,8 @@ class Launcher:
         return [] if totals is None else totals.nonzero().flatten().tolist()
 
     def _plan(
-        self, function: Function, columns: Columns, runs: Callable[[], Sequence[Sequence[Run]]] | None
-    ) -> tuple[Batch, dict[str, list[int]]]:
+        self, function: Function, columns: Columns, runs: Callable[[], Sequence[Sequence[ElementRun]]] | None
+    ) -> tuple[KernelBatch, dict[str, list[int]]]:
         """The batch for a launch that is about to happen, and the addresses that may have moved since its last."""
         if next(iter(columns.values()))[0].is_cuda and torch.cuda.is_current_stream_capturing():
             raise RuntimeError("step() cannot be captured in a CUDA graph, because its counters are on the host")
@@ -70,8 +70,8 @@ class Launcher:
         if plan is None or plan.addresses != addresses or not plan.same_layouts(*exposed):
             if len(self._plans) >= _MOST_PLANS:
                 self.forget()
-            plan = self._plans[key] = _Plan(
-                Batch(function, columns, runs and runs()), addresses, _layout_check(exposed)
+            plan = self._plans[key] = _CachedBatch(
+                KernelBatch(function, columns, runs and runs()), addresses, _layout_check(exposed)
             )
         if "weight" in plan.batch.written:
             torch.autograd.graph.increment_version(columns["weight"])  # autograd cannot see a kernel's stores

@@ -12,7 +12,7 @@ from sharded_sf.kernels.trace import Program
 NUMEL, FIRST_BLOCK, POSITION, SCALARS, ADDRESSES = range(5)
 
 
-class Run(NamedTuple):
+class ElementRun(NamedTuple):
     """Consecutive elements of a tensor, and the index of the first in its parameter."""
 
     offset: int
@@ -20,10 +20,12 @@ class Run(NamedTuple):
     position: int
 
 
-class Table:
+class AddressTable:
     """Rows for some jobs, cut into blocks that threads can take in any order."""
 
-    def __init__(self, program: Program, runs: Sequence[tuple[int, Run]], block: int, device: torch.device) -> None:
+    def __init__(
+        self, program: Program, runs: Sequence[tuple[int, ElementRun]], block: int, device: torch.device
+    ) -> None:
         self.program, self.device = program, device
         self.width = ADDRESSES + len(program.operands)
         self.jobs = np.array([job for job, _ in runs])

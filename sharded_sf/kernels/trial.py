@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from sharded_sf.kernels import eager
-from sharded_sf.kernels.table import Run, Table
+from sharded_sf.kernels.table import AddressTable, ElementRun
 from sharded_sf.kernels.trace import Program
 
 DEVICE_TYPES = {"cuda"}  # where the compiler and the hardware are too many for the tests to cover
@@ -45,7 +45,7 @@ def _fault_in(backend: ModuleType, program: Program, dtypes: Sequence[torch.dtyp
     found = [tensor.clone() for tensor in expected]
     total = eager.run(program, expected, 0, scalars, factor)
 
-    table = Table(program, [(0, Run(0, numel, 0))], backend.BLOCK, device)
+    table = AddressTable(program, [(0, ElementRun(0, numel, 0))], backend.BLOCK, device)
     table.point_at({name: [tensor.data_ptr()] for name, tensor in zip(names, found, strict=True)})
     sums = factor.new_zeros(table.blocks)
     try:

@@ -16,16 +16,16 @@ from sharded_sf.engines.base import Engine
 from sharded_sf.engines.fsdp1 import fit_state_dicts
 from sharded_sf.engines.replicated import is_flattened
 from sharded_sf.engines.wrappers import parameters_of
-from sharded_sf.kernels import Launcher, Run
+from sharded_sf.kernels import ElementRun, Launcher
 from sharded_sf.kernels.element import Function
 from sharded_sf.kernels.table import upload
 from sharded_sf.optim import state_dicts
 from sharded_sf.optim.attachment import Attachment
-from sharded_sf.optim.entries import Entry, local, new_slot
+from sharded_sf.optim.entries import WeightEntry, local, new_slot
 from sharded_sf.optim.hyperparameters import check_hyperparameters
 from sharded_sf.optim.saved_state import KernelState
 from sharded_sf.optim.search import ModelSearch
-from sharded_sf.optim.work import Cohort, Work, describe, with_gradients
+from sharded_sf.optim.work import Cohort, StepWork, describe, with_gradients
 
 Advance = tuple[Mapping[str, Any], Mapping[str, float]]  # a cohort's new counters, and its step's scalars
 
@@ -39,7 +39,7 @@ class KernelOptimizer(torch.optim.Optimizer):
         check_hyperparameters(defaults)
         self._start_detached()
         super().__init__(params, defaults)
-        self._meet_the_stack()
+        self._start_watching()
 
     def _start_detached(self) -> None:
         self.attachment, self.search = Attachment(), ModelSearch(self)
@@ -49,7 +49,7 @@ class KernelOptimizer(torch.optim.Optimizer):
         self._copies: Mapping[torch.Tensor, torch.Tensor] = {}
         self._needs_engine: bool | None = None  # None until a step has checked the weights
 
-    def _meet_the_stack(self) -> None:
+    def _start_watching(self) -> None:
         fit_state_dicts(self)
         self.search.start()
 
@@ -62,13 +62,13 @@ class KernelOptimizer(torch.optim.Optimizer):
         if given is not None:
             self._start_detached()
             self.search.given.update((param, True) for param in given)
-            self._meet_the_stack()
+            self._start_watching()
 
     def _slots(self, group: Mapping[str, Any], dtype: torch.dtype) -> dict[str, torch.dtype]:
         """The state that a weight of this type has in this group. It starts as zeros."""
         raise NotImplementedError
 
-    def _update(self, work: Work) -> None:
+    def _update(self, work: StepWork) -> None:
         """Step, through `_launch`."""
         raise NotImplementedError
 
@@ -97,7 +97,7 @@ class KernelOptimizer(torch.optim.Optimizer):
 
     def allocate(self, param: torch.Tensor, group: Mapping[str, Any]) -> None:
         """Give a parameter whatever state it lacks."""
-        slots, state = self._slots(group, param.dtype), Entry(param, self.state[param]).live_state()
+        slots, state = self._slots(group, param.dtype), WeightEntry(param, self.state[param]).live_state()
         with torch.inference_mode(False):
             state.update({slot: new_slot(param, dtype) for slot, dtype in slots.items() if slot not in state})
         state.update({name: start for name, start in self.COUNTERS.items() if name not in state})
@@ -234,7 +234,7 @@ class KernelOptimizer(torch.optim.Optimizer):
         finally:
             self._launcher.gate = self._counters_before = None
 
-    def _is_called_off(self, works: list[Work]) -> bool:
+    def _is_called_off(self, works: list[StepWork]) -> bool:
         """A weight's first step does more than run a kernel, so there the host does look at the gate."""
         gate = self._launcher.gate
         return gate is not None and any(cohort["step"] == 0 for work in works for cohort in work.cohorts) and not gate
@@ -264,14 +264,14 @@ class KernelOptimizer(torch.optim.Optimizer):
                 if param.grad is not None:
                     self.allocate(param, group)
 
-    def _gather(self) -> list[Work]:
+    def _gather(self) -> list[StepWork]:
         lots = []
         for group in self.param_groups:  # whatever can raise does so before any state changes
             for params, grads in with_gradients(group):
                 dtype = params[0].dtype
                 (self._check_group if dtype.is_complex else check_hyperparameters)(group)
                 lots.append((group, params, grads, self._slots(group, dtype)))
-        works: dict[tuple[str, ...], Work] = defaultdict(Work)
+        works: dict[tuple[str, ...], StepWork] = defaultdict(StepWork)
         for group, params, grads, slots in lots:
             states = list(map(self.state.__getitem__, params))
             try:
@@ -291,7 +291,7 @@ class KernelOptimizer(torch.optim.Optimizer):
     def _launch(
         self,
         function: Function,
-        work: Work,
+        work: StepWork,
         advance: Callable[[Cohort], Advance],
         *,
         by_piece: bool = False,
@@ -306,7 +306,7 @@ class KernelOptimizer(torch.optim.Optimizer):
             self._count_step(cohort, counters)
         return totals
 
-    def _tensor_means(self, work: Work, sums: torch.Tensor | None) -> torch.Tensor:
+    def _tensor_means(self, work: StepWork, sums: torch.Tensor | None) -> torch.Tensor:
         """For each piece, the mean over its whole tensor on all ranks, from the totals of a launch by piece."""
         assert sums is not None
         shares = []
@@ -315,12 +315,12 @@ class KernelOptimizer(torch.optim.Optimizer):
             sizes = [math.prod(span.piece.shape) for span in shard.spans] if shard else [param.numel()]
             shares += [1 / max(1, size) / (shard.replicas if shard else 1) for size in sizes]
         means = sums * upload(np.array(shares, dtype=str(sums.dtype).removeprefix("torch.")), sums.device)
-        return self.engine.total(means) if self.engine else means  # every rank lists the same pieces
+        return self.engine.sum_over_shards(means) if self.engine else means  # every rank lists the same pieces
 
-    def _runs(self, param: torch.Tensor) -> list[Run]:
+    def _runs(self, param: torch.Tensor) -> list[ElementRun]:
         if shard := self.attachment.shards.get(param):
-            return [Run(span.offset, span.piece.numel, span.piece.position) for span in shard.spans]
-        return [Run(0, local(param).numel(), 0)]
+            return [ElementRun(span.offset, span.piece.numel, span.piece.position) for span in shard.spans]
+        return [ElementRun(0, local(param).numel(), 0)]
 
 
 def _attach_needed(action: str) -> RuntimeError:

@@ -29,7 +29,7 @@ def real_dtype(weight: torch.dtype) -> torch.dtype:
     return torch.promote_types(weight, torch.float32)
 
 
-class Entry(NamedTuple):
+class WeightEntry(NamedTuple):
     param: torch.Tensor
     state: dict[str, Any]
 
@@ -40,6 +40,6 @@ class Entry(NamedTuple):
         return self.state
 
 
-def without(entries: Sequence[Entry], others: Sequence[Entry]) -> list[Entry]:
+def without(entries: Sequence[WeightEntry], others: Sequence[WeightEntry]) -> list[WeightEntry]:
     excluded = {id(entry.param) for entry in others}
     return [entry for entry in entries if id(entry.param) not in excluded]

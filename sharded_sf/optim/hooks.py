@@ -9,10 +9,10 @@ import torch
 from torch.nn import Module, Parameter
 from torch.utils.hooks import RemovableHandle
 
-from sharded_sf.engines.names import bare_module, layers
-from sharded_sf.optim import doubts
+from sharded_sf.engines.names import bare_module, wrapper_chain
+from sharded_sf.optim import switch_guards
 from sharded_sf.optim.modes import Modes
-from sharded_sf.optim.strays import Strays
+from sharded_sf.optim.unhooked import UnhookedWeights
 from sharded_sf.rules.points import Point
 
 _FOLLOWERS = "_sharded_sf_hooks"  # the attribute in which a module lists the `ModelHooks` that are on it
@@ -37,8 +37,8 @@ class ModelHooks:
         self._root_hooks: dict[int, RemovableHandle] = {}
         self._part_hooks: list[RemovableHandle] = []
         self._load_prefixes: dict[int, str] = {}
-        self._strays = Strays()
-        self._sample: doubts.Sample | None = None
+        self._unhooked = UnhookedWeights()
+        self._sample: switch_guards.WeightSample | None = None
         self._trained: list[torch.Tensor] = []  # the weights in the model that have stepped
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -66,7 +66,7 @@ class ModelHooks:
         """Leave x in the model, for whatever comes next. Weights that the user has overwritten stay as they are."""
         if self._modes and self.are_on:
             if not (self._modes.shows is Point.Y and self._sample and self._sample.is_overwritten()):
-                self._modes.look()
+                self._modes.before_weights_are_read()
             self.leave()
 
     def leave(self) -> None:
@@ -82,7 +82,7 @@ class ModelHooks:
         for module in root.modules():
             if id(module) not in self._state_hooks and not isinstance(module, torch.jit.ScriptModule):
                 self._hook_state_dicts(module)
-        wrappers = {id(module): module for module in layers(root)}
+        wrappers = {id(module): module for module in wrapper_chain(root)}
         if is_called:
             for key in (set(map(id, root.modules())) & self._root_hooks.keys()) - wrappers.keys():
                 self._root_hooks.pop(key).remove()
@@ -102,9 +102,9 @@ class ModelHooks:
         engine = self._modes.engine if self._modes else None
         if not (engine and self.are_on and stepped) or engine.owns_groups or engine.switches_together:
             return
-        strays = [weight for weight in stepped if not self.search.was_called(weight)]
-        self._strays.watch(strays if self.search.has_seen_a_call else [], self._look)
-        self._sample = doubts.Sample(stepped)
+        unhooked = [weight for weight in stepped if not self.search.was_called(weight)]
+        self._unhooked.watch(unhooked if self.search.has_seen_a_call else [], self._before_read)
+        self._sample = switch_guards.WeightSample(stepped)
         self._sample.take()
         present = set() if engine.sharded else set(engine.module.parameters())
         self._trained = [weight for weight in stepped if weight in present]
@@ -112,14 +112,14 @@ class ModelHooks:
     def after_write(self) -> None:
         """The optimizer has written the weights, in a step or a switch."""
         self._unhook_parts()
-        self._strays.mark()
+        self._unhooked.mark()
         if self._sample:
             self._sample.take()
 
     def remove(self) -> None:
         assert self._modes is not None
         self._modes.after_switch = None  # or the cycle would keep the state alive
-        self._strays.watch([], self._look)
+        self._unhooked.watch([], self._before_read)
         self._sample = None
         self._unhook_parts()
         while self._root_hooks:
@@ -134,7 +134,7 @@ class ModelHooks:
 
     def _hook_state_dicts(self, module: Module) -> None:
         handles = [
-            module.register_state_dict_pre_hook(self._look),
+            module.register_state_dict_pre_hook(self._before_read),
             module.register_load_state_dict_pre_hook(self._before_load),
             module.register_load_state_dict_post_hook(self._after_load),
         ]
@@ -165,10 +165,10 @@ class ModelHooks:
     def _switch_for_pass(self, wanted: Point) -> None:
         assert self._modes is not None
         if wanted is Point.X:
-            self._look()
+            self._before_read()
         elif torch.jit.is_tracing():
             return  # what is traced at x is meant for shipping, even with gradients on
-        elif self._modes.held is None and self._strays.may_be_in_a_graph():
+        elif self._modes.held is None and self._unhooked.may_be_in_a_graph():
             raise RuntimeError(
                 "a weight of a module that is never called, such as a LightningModule's own, may have been used "
                 "while it showed x. Call optimizer.train() before each batch: in Lightning, in on_train_batch_start."
@@ -177,7 +177,7 @@ class ModelHooks:
 
     def _before_root(self, bare: Module, _: Module, args: tuple[Any, ...]) -> None:
         if self._modes and torch.compiler.is_exporting():
-            return doubts.check_not_traced() if self._modes.started and self._modes.shows is Point.Y else None
+            return switch_guards.check_not_traced() if self._modes.started and self._modes.shows is Point.Y else None
         return self.before_forward(bare, args)
 
     def _before_part(self, module: Module, args: tuple[Any, ...]) -> None:
@@ -187,8 +187,8 @@ class ModelHooks:
     def _on_eval(self) -> None:
         if not (self._modes and self._modes.started) or self._modes.shows is Point.X or self._part_hooks:
             return
-        if self._strays.weights and self._modes.held is None:  # they may be used before any module is called
-            self._look()
+        if self._unhooked.weights and self._modes.held is None:  # they may be used before any module is called
+            self._before_read()
             return
         parts = (module for key, (module, _) in self._state_hooks.items() if key not in self._root_hooks)
         self._part_hooks = [part.register_forward_pre_hook(self._before_part, prepend=True) for part in parts]
@@ -197,17 +197,17 @@ class ModelHooks:
         while self._part_hooks:
             self._part_hooks.pop().remove()
 
-    def _look(self, *_: Any) -> None:
+    def _before_read(self, *_: Any) -> None:
         modes = self._modes
         if not modes:
             return
         if modes.shows is Point.Y and modes.started and modes.engine:
-            doubts.check_not_traced()
+            switch_guards.check_not_traced()
             modes.engine.check_unchanged()
-            doubts.check_not_merged(modes.engine.module, self._trained)
+            switch_guards.check_not_merged(modes.engine.module, self._trained)
             if self._sample and self._sample.is_overwritten():
-                doubts.refuse_overwritten()
-        modes.look()
+                switch_guards.refuse_overwritten()
+        modes.before_weights_are_read()
 
     def _before_load(self, module: Module, state_dict: Any, prefix: str, *_: Any) -> None:
         if self._modes:
@@ -215,7 +215,7 @@ class ModelHooks:
                 # To broadcast a state dict, torch fills the parameters first, and then "loads" them into themselves.
                 filled = (key for key, value in state_dict.items() if isinstance(value, Parameter))
                 state_dict.update({key: state_dict[key].detach().clone() for key in filled})
-            with self._strays.keeping_what_was_loaded():
+            with self._unhooked.keeping_what_was_loaded():
                 self._modes.before_model_load()
             self._load_prefixes[id(module)] = prefix
 
@@ -257,7 +257,7 @@ def _state_for_a_copy(module: Module) -> Any:
     """A pickle or a deep copy holds x, and nothing of ours."""
     ours: set[int] = set()
     for hooks in vars(module).get(_FOLLOWERS, ()):
-        hooks._look()
+        hooks._before_read()
         ours |= hooks._handle_ids(module)
     state = type(module).__getstate__(module)
     if isinstance(state, dict):
@@ -272,7 +272,7 @@ def _state_for_a_copy(module: Module) -> Any:
 def _without_hooks(module: Module) -> Module:
     """TorchScript cannot compile our hooks, so it gets a copy that shares the tensors."""
     for hooks in vars(module).get(_FOLLOWERS, ()):
-        hooks._look()
+        hooks._before_read()
     return copy.deepcopy(module, {id(tensor): tensor for tensor in (*module.parameters(), *module.buffers())})
 
 

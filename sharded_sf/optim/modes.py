@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from sharded_sf.engines.base import Engine
-from sharded_sf.engines.meeting import meet
-from sharded_sf.optim.entries import Entry, local, without
+from sharded_sf.engines.meeting import meet_to_switch
+from sharded_sf.optim.entries import WeightEntry, local, without
 from sharded_sf.optim.storage import Storage
 from sharded_sf.rules.points import Point
 
@@ -79,7 +79,7 @@ class Modes:
             self.forget_zeroed_gradients()
         return self.held or Point.Y
 
-    def look(self) -> None:
+    def before_weights_are_read(self) -> None:
         """Something is about to read the model's weights."""
         if self.shows is Point.Y:
             self.show(Point.X)
@@ -87,7 +87,7 @@ class Modes:
             # No error for weights that do not fit: torch's `set_state_dict` looks before it loads the model.
             with self._editing(Point.X):
                 entries = self._started_entries()
-                self.storage.redraw(without(entries, self._misfits(entries)), Point.X)
+                self.storage.rewrite_weights(without(entries, self._neither_x_nor_y(entries)), Point.X)
             self._set(Unchecked.X_WHERE_THEY_FIT)
 
     def before_model_load(self) -> None:
@@ -107,7 +107,7 @@ class Modes:
             entries = self._started_entries()
             if self.point is None:
                 self._check_resume(entries)
-                self.storage.redraw(entries, wanted)
+                self.storage.rewrite_weights(entries, wanted)
             else:
                 self.storage.switch(entries, wanted)
         self._set(wanted)
@@ -148,19 +148,19 @@ class Modes:
             with self._editing(self.point):
                 pass
 
-    def export(self, entries: list[Entry]) -> list[dict[str, Any]]:
+    def export(self, entries: list[WeightEntry]) -> list[dict[str, Any]]:
         self._take_loaded_weights()
         return self.storage.export(entries, self.point, on_host=bool(self.engine and self.engine.owns_groups))
 
-    def after_state_load(self, *, redraw: bool) -> None:
-        """The state has been replaced. With `redraw`, so are the weights, and the caller publishes them."""
+    def after_state_load(self, *, rewrite_weights: bool) -> None:
+        """The state has been replaced. With `rewrite_weights`, so are the weights, and the caller publishes them."""
         entries = self._started_entries()
         self.started, self.gradient_wanted, self._model_was_loaded = bool(entries), False, False
         self._taken_at_x.clear()
         if not entries:
             self._set(Point.Y)
-        elif redraw:
-            self.storage.redraw(entries, point := self.held or Point.Y)
+        elif rewrite_weights:
+            self.storage.rewrite_weights(entries, point := self.held or Point.Y)
             self._set(point)
         else:
             self._set(Unchecked.ANYTHING)
@@ -184,7 +184,7 @@ class Modes:
     def _editing(self, wanted: Point) -> Iterator[None]:
         engine = self.engine
         if engine and engine.switches_together:
-            meet(wanted.value)
+            meet_to_switch(wanted.value)
         with torch.inference_mode(False), torch.no_grad(), engine.editing() if engine else nullcontext():
             self._take_loaded_weights(done=wanted is Point.Y)
             yield
@@ -195,9 +195,9 @@ class Modes:
             self.engine.take_loaded_weights()
             self._model_was_loaded = not done and self.shows is not Point.Y
 
-    def _started_entries(self) -> list[Entry]:
+    def _started_entries(self) -> list[WeightEntry]:
         """The entries that have taken a step. In the others, z = x = y = whatever the weight is."""
-        return [Entry(param, state) for param, state in self.state.items() if state.get("step")]
+        return [WeightEntry(param, state) for param, state in self.state.items() if state.get("step")]
 
     def _was_at_x(self) -> bool:
         """Whether the weights have not shown y since the last step, or since the load."""
@@ -208,12 +208,12 @@ class Modes:
             self._check_resume(entries)
             return self._on_any_rank(bool(self.storage.mismatched(entries, Point.Y)))
 
-    def _misfits(self, entries: list[Entry]) -> list[Entry]:
+    def _neither_x_nor_y(self, entries: list[WeightEntry]) -> list[WeightEntry]:
         return self.storage.mismatched(self.storage.mismatched(entries, Point.X), Point.Y)
 
-    def _check_resume(self, entries: list[Entry]) -> None:
+    def _check_resume(self, entries: list[WeightEntry]) -> None:
         """A resume is no edit: each weight must be the loaded x or y."""
-        misfits = self._misfits(entries)
+        misfits = self._neither_x_nor_y(entries)
         if not self._on_any_rank(bool(misfits)):
             return
         cause = "the two come from different saves. Load the model that was saved with this optimizer state"
@@ -230,5 +230,5 @@ class Modes:
     def _on_any_rank(self, flag: bool) -> bool:
         """Only ranks that switch together are sure to get here together."""
         if self.engine and self.engine.switches_together:
-            return bool(self.engine.total(torch.tensor(float(flag))))
+            return bool(self.engine.sum_over_shards(torch.tensor(float(flag))))
         return flag

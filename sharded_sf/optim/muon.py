@@ -15,7 +15,7 @@ from sharded_sf.optim.matrices.optimizer import MatrixOptimizer
 from sharded_sf.optim.matrices.saved_state import MatrixState, ScheduleFreeMatrixState
 from sharded_sf.optim.schedule_free import ScheduleFree
 from sharded_sf.optim.weights import correction_slot, load_gradient, load_weight, store_weight
-from sharded_sf.optim.work import Cohort, Work
+from sharded_sf.optim.work import Cohort, StepWork
 from sharded_sf.rules import adam, muon
 
 
@@ -86,12 +86,12 @@ class RefinedSFMuon(ScheduleFree, MatrixOptimizer):
     def _kernels(self) -> tuple[Function, Function]:
         return self.modes.storage.step_kernel(muon.ADAM_PART), self.modes.storage.step_kernel(muon.MATRIX_PART)
 
-    def _launch_step(self, work: Work) -> None:
+    def _launch_step(self, work: StepWork) -> None:
         MatrixOptimizer._update(self, work)
 
 
 def _adamw_step(e: Element) -> None:
-    move, slots = adam.update(load_gradient(e), {"v": e.load("v"), "m": e.load("m")}, e.scalars(adam.Coefficients))
+    move, slots = adam.update(load_gradient(e), {"v": e.load("v"), "m": e.load("m")}, e.scalars(adam.AdamCoefficients))
     for name, value in slots.items():
         e.store(name, value)
     weight = load_weight(e)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from sharded_sf.kernels.ranges import read_range, write_range
-from sharded_sf.optim.entries import Entry, Tensors, local, new_slot
+from sharded_sf.optim.entries import Tensors, WeightEntry, local, new_slot
 from sharded_sf.optim.storage import STORAGES, convert
 from sharded_sf.optim.weights import read_weight, write_weight
 from sharded_sf.rules.adam import ADAM
@@ -24,7 +24,7 @@ SAVE_NOTES = {"train_mode": None, "stepped": None}
 _DTYPE_SUFFIX = ".dtype"  # marks a counter that its optimizer keeps as a tensor
 
 
-class Incoming(NamedTuple):
+class IncomingState(NamedTuple):
     """The state that is about to be loaded for a tensor. With no slots but "weight" and no counters, it is fresh."""
 
     param: torch.Tensor
@@ -78,11 +78,11 @@ class SavedState:
     def read(self, tensor: torch.Tensor, slot: str, start: int, stop: int) -> torch.Tensor:
         """A flat tensor: a view of the live state where that is possible."""
         if slot == "weight":
-            return read_weight(Entry(tensor, self._state(tensor)), start, stop)
+            return read_weight(WeightEntry(tensor, self._state(tensor)), start, stop)
         return read_range(local(self._state(tensor)[slot]), start, stop)
 
     @contextmanager
-    def loading(self, incoming: Iterable[Incoming], *, with_weights: bool) -> Iterator[None]:
+    def loading(self, incoming: Iterable[IncomingState], *, with_weights: bool) -> Iterator[None]:
         """Make room for saved state; inside, `write` it. `with_weights` says that the save has the model too."""
         with torch.inference_mode(False), torch.no_grad():
             for one in incoming:
@@ -96,11 +96,11 @@ class SavedState:
 
     def write_slot(self, tensor: torch.Tensor, slot: str, start: int, flat: torch.Tensor) -> None:
         if slot == "weight":
-            write_weight(Entry(tensor, self._state(tensor)), start, flat)
+            write_weight(WeightEntry(tensor, self._state(tensor)), start, flat)
         else:
             write_range(local(self._state(tensor)[slot]), start, flat)
 
-    def _make_room(self, incoming: Incoming) -> None:
+    def _make_room(self, incoming: IncomingState) -> None:
         param, number, dtypes, counters = incoming
         state, group = self._state(param), self.optimizer.param_groups[number]
         # A slot that had its weight's type gets this weight's, and "step" goes where torch's kernel wants it.
@@ -132,7 +132,7 @@ class KernelState(SavedState):
         state = self._state(tensor)
         return {key: state[key] for key in self.optimizer.COUNTERS} if state else {}
 
-    def export(self, entries: list[Entry]) -> list[dict[str, Any]]:
+    def export(self, entries: list[WeightEntry]) -> list[dict[str, Any]]:
         """The entries as `state_dict()` shows them."""
         return [entry.state for entry in entries]
 
@@ -159,11 +159,11 @@ class KernelState(SavedState):
 
     def clear(self) -> None:
         """Put all state back to how it was allocated."""
-        fresh = [Incoming(param, 0, {}, {}) for param, state in self.optimizer.state.items() if state]
+        fresh = [IncomingState(param, 0, {}, {}) for param, state in self.optimizer.state.items() if state]
         with self.loading(fresh, with_weights=True):
             pass
 
-    def _make_room(self, incoming: Incoming) -> None:
+    def _make_room(self, incoming: IncomingState) -> None:
         param, number, dtypes, counters = incoming
         if counters:
             self.optimizer.allocate(param, self.optimizer.param_groups[number])
@@ -174,7 +174,7 @@ class KernelState(SavedState):
             state.update({**self.optimizer.COUNTERS, **counters})
 
     def _state(self, tensor: torch.Tensor) -> dict[str, Any]:
-        return Entry(tensor, super()._state(tensor)).live_state()
+        return WeightEntry(tensor, super()._state(tensor)).live_state()
 
 
 class ScheduleFreeState(KernelState):
@@ -204,9 +204,9 @@ class ScheduleFreeState(KernelState):
     def read(self, tensor: torch.Tensor, slot: str, start: int, stop: int) -> torch.Tensor:
         if slot == "weight":
             return read_range(local(tensor).detach(), start, stop)
-        return self._modes.storage.read(Entry(tensor, self._state(tensor)), slot, start, stop, self._modes.point)
+        return self._modes.storage.read(WeightEntry(tensor, self._state(tensor)), slot, start, stop, self._modes.point)
 
-    def export(self, entries: list[Entry]) -> list[dict[str, Any]]:
+    def export(self, entries: list[WeightEntry]) -> list[dict[str, Any]]:
         return self._modes.export(entries)
 
     def annotate(self, group: dict[str, Any], stepped: list[int | None]) -> None:
@@ -226,31 +226,32 @@ class ScheduleFreeState(KernelState):
 
     def before_state_dict_load(self) -> None:
         if self._modes.point:
-            self.optimizer.look()  # if the model's load never comes, its saves must not hold the old y
+            # If the model's load never comes, its saves must not hold the old y.
+            self.optimizer.before_weights_are_read()
 
     @contextmanager
-    def loading(self, incoming: Iterable[Incoming], *, with_weights: bool) -> Iterator[None]:
+    def loading(self, incoming: Iterable[IncomingState], *, with_weights: bool) -> Iterator[None]:
         self._modes.state = self.optimizer.state
         with super().loading(incoming, with_weights=with_weights):
-            stepped = [Entry(param, state) for param, state in self.optimizer.state.items() if state.get("step")]
+            stepped = [WeightEntry(param, state) for param, state in self.optimizer.state.items() if state.get("step")]
             self._modes.storage.prepare_load(stepped)
             yield
-            self._modes.after_state_load(redraw=with_weights)
+            self._modes.after_state_load(rewrite_weights=with_weights)
         self.optimizer.search.expect_switch(self._modes.point is None)
 
     def write(self, tensor: torch.Tensor, start: int, values: Tensors, storage: str = "plain") -> None:
         """Also converts from another storage."""
-        entry = Entry(tensor, self._state(tensor))
+        entry = WeightEntry(tensor, self._state(tensor))
         if "weight" in values:
             write_range(local(tensor).detach(), start, values["weight"])
         elif entry.state["step"]:
             for slot, flat in convert(values, storage, self.storage, entry.state["beta1"]).items():
                 write_range(self._modes.storage.home_of(entry, slot), start, flat)
 
-    def _make_room(self, incoming: Incoming) -> None:
+    def _make_room(self, incoming: IncomingState) -> None:
         param, number, dtypes, counters = incoming
         is_written = bool(counters.get("step"))
-        super()._make_room(Incoming(param, number, dtypes if is_written else {}, counters))
+        super()._make_room(IncomingState(param, number, dtypes if is_written else {}, counters))
         if is_written:  # it may have slots that the group's options no longer call for
             saved = [slot for slot in self._direction.slots if slot.name in dtypes]
             live, state = self._modes.storage.live_slots(param.dtype, saved), self._state(param)

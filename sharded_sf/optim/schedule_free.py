@@ -15,13 +15,13 @@ from sharded_sf.engines.names import bare_module
 from sharded_sf.engines.wrappers import checked_optimizers_in, parameters_of
 from sharded_sf.optim import successors
 from sharded_sf.optim.base import Advance, KernelOptimizer
-from sharded_sf.optim.entries import Entry
+from sharded_sf.optim.entries import WeightEntry
 from sharded_sf.optim.hooks import ModelHooks
 from sharded_sf.optim.hyperparameters import Default, check_hyperparameters
 from sharded_sf.optim.modes import Modes
 from sharded_sf.optim.saved_state import SAVE_NOTES, ScheduleFreeState
 from sharded_sf.optim.storage import STORAGES
-from sharded_sf.optim.work import Cohort, Work
+from sharded_sf.optim.work import Cohort, StepWork
 from sharded_sf.rules import averaging
 from sharded_sf.rules.adam import ADAM
 from sharded_sf.rules.direction import Direction
@@ -64,8 +64,8 @@ class ScheduleFree(KernelOptimizer):
         super().__init__(params, options)
         self._take_over()
 
-    def _meet_the_stack(self) -> None:
-        super()._meet_the_stack()
+    def _start_watching(self) -> None:
+        super()._start_watching()
         self.modes.state = self.state
         self.hooks = ModelHooks(self.modes, self.search)
         self._last_rates: dict[int, float] = {}
@@ -81,7 +81,8 @@ class ScheduleFree(KernelOptimizer):
                 self.hooks.is_orphaned = True
 
     def __getstate__(self) -> dict[str, Any]:
-        self.look()  # a copy of the model will look too, and the two must agree in whichever order they are made
+        # A copy of the model switches to x too, and the two must agree in whichever order they are made.
+        self.before_weights_are_read()
         own = "modes", "averaging_weight", "options_left_out", "expects_decay", "_follow"
         return super().__getstate__() | {name: getattr(self, name) for name in own}
 
@@ -166,10 +167,10 @@ class ScheduleFree(KernelOptimizer):
             for model in self.attachment.models:
                 self.add_model(model)
 
-    def look(self) -> None:
+    def before_weights_are_read(self) -> None:
         """Do as the model's hooks do when something reads the weights."""
         if self.hooks.are_on:
-            self.modes.look()
+            self.modes.before_weights_are_read()
 
     def leave_model(self) -> None:
         self.hooks.leave()
@@ -235,15 +236,15 @@ class ScheduleFree(KernelOptimizer):
             lambda: any(weight.grad is not None for weight in (*self.search.given, *parameters_of(self)))
         )
 
-    def _update(self, work: Work) -> None:
+    def _update(self, work: StepWork) -> None:
         if any(cohort["step"] == 0 for cohort in work.cohorts):
-            entries = [Entry(param, self.state[param]) for param in work.params]
+            entries = [WeightEntry(param, self.state[param]) for param in work.params]
             self.modes.storage.start([entry for entry in entries if not entry.state["step"]])
         self._launch_step(work)
         self.modes.after_step()
         self.hooks.after_write()
 
-    def _launch_step(self, work: Work) -> None:
+    def _launch_step(self, work: StepWork) -> None:
         storage = self.modes.storage
         self._launch(storage.step_kernel(self.DIRECTION), work, self._advance, by_piece=storage.stochastic)
 

@@ -35,7 +35,7 @@ class _GlobalHook:
         self._handle = register_module_forward_pre_hook(self._before_forward)
 
     def tidy(self) -> None:
-        self.searches = [search for search in self.searches if search.is_on and search.has_purpose()]
+        self.searches = [search for search in self.searches if search.is_on and search.is_still_needed()]
         self.needs_eager = any(search.needs_eager for search in self.searches)
         self.lacks_a_model = any(not search.awaits_only_deepspeed for search in self.searches)
         if not self.searches:
@@ -117,7 +117,7 @@ class ModelSearch:
         self.is_on = False
         _HOOK.tidy()
 
-    def has_purpose(self) -> bool:
+    def is_still_needed(self) -> bool:
         """A stack that swaps in its own optimizer drops ours. So watch on, until the weights are used or freed."""
         may_be_swapped = not self.has_stepped and "deepspeed" in sys.modules and len(self.given) > 0
         return self.optimizer() is not None or may_be_swapped

@@ -12,8 +12,9 @@ from sharded_sf.engines.wrappers import unwrap
 from sharded_sf.kernels import Element, Value
 from sharded_sf.optim.base import Advance, KernelOptimizer
 from sharded_sf.optim.entries import local, real_dtype
+from sharded_sf.optim.hyperparameters import check_hyperparameters
 from sharded_sf.optim.weights import correction_slot, load_gradient, load_weight, store_weight
-from sharded_sf.optim.work import Cohort, Work
+from sharded_sf.optim.work import Cohort, StepWork
 from sharded_sf.rules import sophia
 from sharded_sf.rules.values import moving_average
 
@@ -25,7 +26,7 @@ def _average(e: Element, slot: str, sample: Value, rate: Value) -> Value:
 
 
 def _step(e: Element) -> None:
-    g, k = load_gradient(e), e.scalars(sophia.Coefficients)
+    g, k = load_gradient(e), e.scalars(sophia.SophiaCoefficients)
     m = _average(e, "m", g, k.m_rate)
     if "m_slow" in e:
         m = sophia.blend(m, _average(e, "m_slow", g, k.slow_rate))
@@ -90,7 +91,7 @@ class Sophia(KernelOptimizer):
     def _slots(self, group: Mapping[str, Any], dtype: torch.dtype) -> dict[str, torch.dtype]:
         return {"m": real_dtype(dtype), "h": real_dtype(dtype), **correction_slot(dtype, type(self).__name__)}
 
-    def _update(self, work: Work) -> None:
+    def _update(self, work: StepWork) -> None:
         if self.estimating:
             self._launch(_estimate, work, self._hessian_rate)
         else:
@@ -107,9 +108,9 @@ class Sophia(KernelOptimizer):
         step = cohort["step"] + 1
         return {"step": step}, self._coefficients(cohort.group, step)._asdict()
 
-    def _coefficients(self, group: Mapping[str, Any], step: int) -> sophia.Coefficients:
+    def _coefficients(self, group: Mapping[str, Any], step: int) -> sophia.SophiaCoefficients:
         lr, h_scale = float(group["lr"]), group["rho"] * (group["tokens_per_step"] or 0)
-        return sophia.Coefficients(lr, lr * group["weight_decay"], h_scale, 1 - group["betas"][0])
+        return sophia.SophiaCoefficients(lr, lr * group["weight_decay"], h_scale, 1 - group["betas"][0])
 
 
 class SophiaGPlus(Sophia):
@@ -131,19 +132,15 @@ class SophiaGPlus(Sophia):
         tokens_per_step: int | None = None,
         slow_beta: float = 0.999,
     ) -> None:
-        defaults = {
-            "lr": lr,
-            "betas": betas,
-            "rho": rho,
-            "weight_decay": weight_decay,
-            "slow_beta": slow_beta,
-        }
-        KernelOptimizer.__init__(self, params, {**defaults, "tokens_per_step": tokens_per_step})
+        super().__init__(params, lr, betas, rho, weight_decay, tokens_per_step)
+        check_hyperparameters({"slow_beta": slow_beta})
+        for group in self.defaults, *self.param_groups:
+            group.setdefault("slow_beta", slow_beta)
 
     def _slots(self, group: Mapping[str, Any], dtype: torch.dtype) -> dict[str, torch.dtype]:
         return {**super()._slots(group, dtype), "m_slow": real_dtype(dtype)}
 
-    def _coefficients(self, group: Mapping[str, Any], step: int) -> sophia.Coefficients:
+    def _coefficients(self, group: Mapping[str, Any], step: int) -> sophia.SophiaCoefficients:
         k = super()._coefficients(group, step)
         return k._replace(h_scale=k.h_scale * (1 + 0.1 * math.log(1 + step)), slow_rate=1 - group["slow_beta"])
 

@@ -10,16 +10,20 @@ from sharded_sf.kernels import Element
 from sharded_sf.optim.base import Advance, KernelOptimizer
 from sharded_sf.optim.entries import real_dtype
 from sharded_sf.optim.weights import correction_slot, load_gradient, load_weight, store_weight
-from sharded_sf.optim.work import Cohort, Work
+from sharded_sf.optim.work import Cohort, StepWork
 from sharded_sf.rules import stable_adamw
 
 
 def _measure(e: Element) -> None:
-    e.total(stable_adamw.surprise(load_gradient(e), e.load("v"), e.scalars(stable_adamw.Coefficients)))
+    e.add_to_sum(
+        stable_adamw.squared_gradient_over_v(
+            load_gradient(e), e.load("v"), e.scalars(stable_adamw.StableAdamWCoefficients)
+        )
+    )
 
 
 def _step(e: Element) -> None:
-    k = e.scalars(stable_adamw.Coefficients)
+    k = e.scalars(stable_adamw.StableAdamWCoefficients)
     p, m, v = stable_adamw.update(load_gradient(e), load_weight(e), e.load("m"), e.load("v"), e.factor(), k)
     store_weight(e, p)
     e.store("m", m)
@@ -49,7 +53,7 @@ class StableAdamW(KernelOptimizer):
     def prepare_step(self) -> None:
         self.require_engine("a mean over each whole tensor")
 
-    def _update(self, work: Work) -> None:
+    def _update(self, work: StepWork) -> None:
         sums = self._launch(_measure, work, lambda cohort: ({}, self._advance(cohort)[1]), by_piece=True)
         self._launch(_step, work, self._advance, by_piece=True, factors=self._tensor_means(work, sums))
 

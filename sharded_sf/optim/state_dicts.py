@@ -7,16 +7,16 @@ from typing import Any, NamedTuple
 import torch
 from torch.distributed.tensor import DTensor, distribute_tensor
 
-from sharded_sf.optim.entries import Entry, Tensors, local
+from sharded_sf.optim.entries import Tensors, WeightEntry, local
 from sharded_sf.optim.hyperparameters import check_hyperparameters
-from sharded_sf.optim.saved_state import Incoming
+from sharded_sf.optim.saved_state import IncomingState
 from sharded_sf.optim.work import describe
 
 _OPTIONAL_KEYS = ("differentiable", "weight_decay_at")
 
 
 class _CheckedEntry(NamedTuple):
-    incoming: Incoming
+    incoming: IncomingState
     slots: Tensors
     unshaped: Tensors
     storage: str
@@ -24,7 +24,7 @@ class _CheckedEntry(NamedTuple):
 
 def export_entries(optimizer: Any, state_dict: dict[str, Any]) -> None:
     saved_state = optimizer.saved_state()
-    entries = [Entry(param, state) for param, state in optimizer.state.items() if state]
+    entries = [WeightEntry(param, state) for param, state in optimizer.state.items() if state]
     with torch.inference_mode(False), torch.no_grad():
         shown = dict(zip((id(entry.state) for entry in entries), saved_state.export(entries), strict=True))
     state = state_dict["state"] = {key: shown[id(entry)] for key, entry in state_dict["state"].items() if entry}
@@ -118,7 +118,7 @@ def _check_entry(
     counters = {name: type(start)(entry[name]) for name, start in optimizer.COUNTERS.items()}
     slots = {slot: entry[slot] for slot in dtypes}
     unshaped = optimizer.saved_state().unshaped_slots(param, entry)
-    return _CheckedEntry(Incoming(param, number, dtypes, counters), slots, unshaped, group.get("storage", "plain"))
+    return _CheckedEntry(IncomingState(param, number, dtypes, counters), slots, unshaped, group.get("storage", "plain"))
 
 
 def _keeps_every_bit(saved: torch.Tensor, dtype: torch.dtype) -> bool:

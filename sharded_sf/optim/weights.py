@@ -4,7 +4,7 @@ import torch
 
 from sharded_sf.kernels import Element, Launcher, Value, rounding
 from sharded_sf.kernels.ranges import read_range, write_range
-from sharded_sf.optim.entries import Entry, local
+from sharded_sf.optim.entries import WeightEntry, local
 
 
 def load_gradient(e: Element) -> Value:
@@ -36,7 +36,7 @@ def write_exact(e: Element) -> None:
     store_weight(e, e.load("exact"))
 
 
-def read_weight(entry: Entry, start: int, stop: int) -> torch.Tensor:
+def read_weight(entry: WeightEntry, start: int, stop: int) -> torch.Tensor:
     """A range of a local weight with all its bits, as a flat tensor. Without correction bits, it may be a view."""
     parts = _ranges(entry, start, stop)
     if "correction" not in parts:
@@ -46,7 +46,7 @@ def read_weight(entry: Entry, start: int, stop: int) -> torch.Tensor:
     return exact
 
 
-def write_weight(entry: Entry, start: int, values: torch.Tensor) -> None:
+def write_weight(entry: WeightEntry, start: int, values: torch.Tensor) -> None:
     parts = {"weight": values}
     if "correction" in entry.live_state():
         parts = {name: part.clone() for name, part in _ranges(entry, start, start + len(values)).items()}
@@ -55,7 +55,7 @@ def write_weight(entry: Entry, start: int, values: torch.Tensor) -> None:
         write_range(local(entry.param if name == "weight" else entry.state[name]).detach(), start, part)
 
 
-def _ranges(entry: Entry, start: int, stop: int) -> dict[str, torch.Tensor]:
+def _ranges(entry: WeightEntry, start: int, stop: int) -> dict[str, torch.Tensor]:
     tensors = {"weight": entry.param, "correction": entry.live_state().get("correction")}
     return {name: read_range(local(t).detach(), start, stop) for name, t in tensors.items() if t is not None}
 

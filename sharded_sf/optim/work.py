@@ -35,7 +35,7 @@ class Cohort:
 
 
 @dataclass
-class Work:
+class StepWork:
     """Parameters with the same slots: one launch for each device and type among them."""
 
     params: list[torch.Tensor] = field(default_factory=list)

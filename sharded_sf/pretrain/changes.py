@@ -19,7 +19,7 @@ _COURSE = ("optimizer.", "resume_from", "skip_batches", "max_grad_norm", "batch_
 _ORIGINS = "origins"  # never compared: they only explain a difference in content
 
 
-class Subject(Protocol):
+class RunDescription(Protocol):
     """What identifies a run. A `Run` has these, and a dry run has them without building the model."""
 
     config: TrainConfig
@@ -40,7 +40,7 @@ def options_of(config: TrainConfig) -> Settings:
     return _as_saved(dotted(asdict(config)))
 
 
-def identity_of(run: Subject) -> dict[str, Settings]:
+def identity_of(run: RunDescription) -> dict[str, Settings]:
     """What the run trains and on what, told by content."""
     sources, shares = (run.data.sources, run.data.shares.tolist()) if run.data else ([], [])
     data: Settings = {"sources": len(run.config.data.mix), "context": run.config.context, "seed": run.config.seed}

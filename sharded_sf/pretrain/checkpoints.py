@@ -12,13 +12,13 @@ import sharded_sf
 from sharded_sf.checkpoint.save import PendingSave
 from sharded_sf.pretrain import changes, cluster, handover
 from sharded_sf.pretrain.config import TrainConfig
-from sharded_sf.pretrain.data.batches import Batch
+from sharded_sf.pretrain.data.batches import TokenBatch
 from sharded_sf.pretrain.errors import ConfigError, TrainingError
 from sharded_sf.pretrain.ledger import Ledger
 from sharded_sf.pretrain.metrics import rewind_metrics
 from sharded_sf.pretrain.optimizers import hyperparameters, missing_state
 from sharded_sf.pretrain.output import OutputFolder, same_place
-from sharded_sf.pretrain.run import Run
+from sharded_sf.pretrain.run import TrainingRun
 from sharded_sf.pretrain.watchdog import watchdog
 
 log = logging.getLogger(__name__)
@@ -33,7 +33,7 @@ class Progress:
     skipped_in_a_row: int = 0
     optimizer_since: int = 0  # the step after which the present optimizer took the run over
 
-    def advance(self, batch: Batch, tokens: int, *, skipped: bool) -> None:
+    def advance(self, batch: TokenBatch, tokens: int, *, skipped: bool) -> None:
         self.step += 1
         self.tokens += tokens
         self.batch, self.position = batch.number, batch.position
@@ -43,7 +43,7 @@ class Progress:
 class Checkpoints:
     """Every rank must call each method."""
 
-    def __init__(self, run: Run, folder: OutputFolder, ledger: Ledger) -> None:
+    def __init__(self, run: TrainingRun, folder: OutputFolder, ledger: Ledger) -> None:
         self._run, self._folder, self._ledger, self._config = run, folder, ledger, run.config
         self._identity = cluster.on_main(lambda: changes.identity_of(run))
         self.tokenizer_files = files_of(run.tokenizer.pretrained) if cluster.rank() == 0 else {}
@@ -80,11 +80,11 @@ class Checkpoints:
         minutes = self._config.save_every_minutes
         return minutes is not None and self._pending is None and time.monotonic() - self._saved_at > 60 * minutes
 
-    def vouch(self, loss: float) -> None:
+    def note_finite_loss(self, loss: float) -> None:
         """Report a finite loss. The first after a save is that of the saved weights, and shows them to be good."""
         if self._awaits_proof:
             self._awaits_proof = False
-            cluster.on_main(lambda: self._ledger.vouch_for(self._saved_step, loss))
+            cluster.on_main(lambda: self._ledger.mark_good(self._saved_step, loss))
             if self._pending is None:
                 cluster.on_main(self._ledger.prune)
 
@@ -160,7 +160,7 @@ def first_usable(candidates: list[Path], load: Callable[[Path], Progress]) -> tu
 
 
 def check_resume(
-    path: Path, run: changes.Subject, live_identity: dict[str, changes.Settings]
+    path: Path, run: changes.RunDescription, live_identity: dict[str, changes.Settings]
 ) -> tuple[Progress, changes.Settings, bool]:
     """Refuse a checkpoint that these options cannot go on from. Its tensors are not read.
 

@@ -89,7 +89,7 @@ def on_main(function: Callable[[], T]) -> T:
     return Ranks().on_main(function)
 
 
-def summed(values: torch.Tensor) -> list[Any]:
+def sum_over_ranks(values: torch.Tensor) -> list[Any]:
     """The sum of a tensor over the ranks, on the host."""
     if size() > 1:
         dist.all_reduce(values)

@@ -18,7 +18,7 @@ from sharded_sf.pretrain.ledger import Ledger
 from sharded_sf.pretrain.metrics import records_in
 from sharded_sf.pretrain.output import OutputFolder, is_taken
 from sharded_sf.pretrain.plot import plot_losses
-from sharded_sf.pretrain.run import Run
+from sharded_sf.pretrain.run import TrainingRun
 from sharded_sf.pretrain.watchdog import watchdog
 
 log = logging.getLogger(__name__)
@@ -29,7 +29,7 @@ _POLL_SECONDS = 0.05
 class Exports(ExitStack):
     """Every rank must call each method. The ranks save their shares of x, and a thread of rank 0 joins them."""
 
-    def __init__(self, run: Run, folder: OutputFolder, ledger: Ledger, checkpoints: Checkpoints) -> None:
+    def __init__(self, run: TrainingRun, folder: OutputFolder, ledger: Ledger, checkpoints: Checkpoints) -> None:
         super().__init__()
         self._run, self._folder, self._ledger, self._checkpoints = run, folder, ledger, checkpoints
         self._thread = self.enter_context(ThreadPoolExecutor(1, thread_name_prefix="export"))
@@ -54,7 +54,7 @@ class Exports(ExitStack):
         step, parallel = progress.step, self._run.parallel
         self.wait()
         self._checkpoints.wait()
-        cluster.on_main(lambda: self._ledger.owe_export(step))
+        cluster.on_main(lambda: self._ledger.mark_export_due(step))
         if with_checkpoint:
             source, write = self._folder.checkpoint(step), self._checkpoints.save(progress)
         else:
@@ -80,7 +80,7 @@ class Exports(ExitStack):
             with watchdog(self._run.config.timeout_seconds):
                 write.wait()
             self._finish_job()
-            cluster.on_main(lambda: self._ledger.settle_export(step))
+            cluster.on_main(lambda: self._ledger.mark_export_done(step))
 
     def finish_run(self, source: Path, *, routine: bool) -> None:
         """Write the model from a checkpoint, and the plot. A routine model is replaced by the run's next."""

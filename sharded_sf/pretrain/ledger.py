@@ -37,7 +37,7 @@ def _new_id() -> str:
 
 
 @dataclass(kw_only=True)
-class Save:
+class LedgerEntry:
     """A checkpoint that this run began to write."""
 
     step: int
@@ -47,13 +47,13 @@ class Save:
 
 
 @dataclass(kw_only=True)
-class Record:
+class LedgerRecord:
     """The contents of the ledger's file."""
 
     version: int = VERSION
     run: str = field(default_factory=_new_id)
     origin: str | None = None  # the save_id of the checkpoint that the run took over from another
-    saves: list[Save] = field(default_factory=list)  # oldest first
+    saves: list[LedgerEntry] = field(default_factory=list)  # oldest first
     owed_exports: list[int] = field(default_factory=list)
     # A stamp is a file's size and time of writing. A file whose stamp differs is no longer the run's own.
     plot: list[int] | None = None
@@ -66,7 +66,7 @@ class Ledger:
     def __init__(self, folder: OutputFolder) -> None:
         self._folder, self._file = folder, folder.path / LEDGER
         found = _read_record(self._file)
-        self._was_readable, self.record = found is not None, found or Record()
+        self._was_readable, self.record = found is not None, found or LedgerRecord()
         self.scratch = folder.path / f".scratch-{self.record.run}"
         # A checkpoint's commit removes every file with such a name, so this marks exactly the unfinished ones.
         self._unfinished_mark = save_prefix(self.record.run) + "unfinished"
@@ -125,7 +125,7 @@ class Ledger:
 
     def begin_checkpoint(self, step: int) -> dict[str, str]:
         """Clear a place for a checkpoint. Returns what it must hold as `written_by` to be known again."""
-        path, save = self._folder.checkpoint(step), Save(step=step, routine=not self._is_milestone(step))
+        path, save = self._folder.checkpoint(step), LedgerEntry(step=step, routine=not self._is_milestone(step))
         with writing_to(path):
             self._folder.make_way(path)
             self.record.saves = [*(each for each in self.record.saves if each.step != step), save]
@@ -140,7 +140,7 @@ class Ledger:
         is_marked = not path.is_symlink() and (path / self._unfinished_mark).exists()
         return is_marked and all(is_file_of_a_save(entry.name) and entry.is_file() for entry in path.iterdir())
 
-    def vouch_for(self, step: int, loss: float) -> None:
+    def mark_good(self, step: int, loss: float) -> None:
         """Record that the weights saved at a step have given a finite loss."""
         for save in self.record.saves:
             if save.step == step:
@@ -162,7 +162,7 @@ class Ledger:
                 record.saves.remove(save)
             self._write()
 
-    def _superseded(self) -> list[Save]:
+    def _superseded(self) -> list[LedgerEntry]:
         saves, folder = self.record.saves, self._folder
         losses = {save.step: save.loss for save in saves if save.loss is not None}
         if not losses:
@@ -178,7 +178,7 @@ class Ledger:
             and not any(target.is_relative_to(folder.checkpoint(save.step).resolve()) for target in linked)
         ]
 
-    def _files_of(self, save: Save) -> set[str] | None:
+    def _files_of(self, save: LedgerEntry) -> set[str] | None:
         """Name the files of a checkpoint, if it is still that very save, whole, and in its place."""
         path = self._folder.checkpoint(save.step)
         with contextlib.suppress(CheckpointError, OSError):
@@ -204,12 +204,12 @@ class Ledger:
         """Name the place where the ranks leave x, at a step that has no checkpoint to export from."""
         return self.scratch / step_name(step)
 
-    def owe_export(self, step: int) -> None:
-        """Keep what an export will be made from until `settle_export`, also across a kill."""
+    def mark_export_due(self, step: int) -> None:
+        """Keep what an export will be made from until `mark_export_done`, also across a kill."""
         self.record.owed_exports.append(step)
         self._write()
 
-    def settle_export(self, step: int) -> None:
+    def mark_export_done(self, step: int) -> None:
         self.record.owed_exports.remove(step)
         self._write()
         self._clear_scratch()
@@ -276,10 +276,10 @@ def written_by(manifest: Manifest) -> dict[str, str]:
     return mark if isinstance(mark, dict) else {}
 
 
-def _read_record(path: Path) -> Record | None:
+def _read_record(path: Path) -> LedgerRecord | None:
     try:
-        record = Record(**read_json(path))
-        record.saves = [Save(**expect(save, dict, "a save")) for save in record.saves]
+        record = LedgerRecord(**read_json(path))
+        record.saves = [LedgerEntry(**expect(save, dict, "a save")) for save in record.saves]
         return record if record.version == VERSION and re.fullmatch("[0-9a-f]{16}", record.run) else None
     except (CheckpointError, TypeError):
         return None

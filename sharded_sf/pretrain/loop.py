@@ -19,9 +19,9 @@ from sharded_sf.pretrain.output import OutputFolder
 from sharded_sf.pretrain.parallel import accelerator_for
 from sharded_sf.pretrain.preflight import Rehearsal, lack_of_room, room_needed
 from sharded_sf.pretrain.report import Report, logging_to
-from sharded_sf.pretrain.run import Run
+from sharded_sf.pretrain.run import TrainingRun
 from sharded_sf.pretrain.starting_point import candidates
-from sharded_sf.pretrain.steps import Observer, Steps
+from sharded_sf.pretrain.steps import Observer, StepLoop
 from sharded_sf.pretrain.stopping import StopRequest, deferring_signals
 
 __all__ = ["Observer", "train"]
@@ -47,7 +47,7 @@ def train(config: TrainConfig, observer: Observer | None = None) -> None:
     with deferring_signals(), accelerator_for(config) as accelerator, folder.claimed(), logging_to(folder.path):
         ledger = cluster.on_main(lambda: Ledger(folder))
         starts = cluster.on_main(lambda: candidates(folder, ledger))
-        run = Run(config, accelerator)
+        run = TrainingRun(config, accelerator)
         log.info("Training %s", run)
         checkpoints = Checkpoints(run, folder, ledger)
         progress = checkpoints.resume(starts)
@@ -58,7 +58,7 @@ def train(config: TrainConfig, observer: Observer | None = None) -> None:
             checkpoints.rewind_folder(progress.step)
             exports.catch_up()
             with Report(config, accelerator, progress.step, run.last_step) as report:
-                finished = Steps(run, progress, checkpoints, exports, report, stop, observer).take_all()
+                finished = StepLoop(run, progress, checkpoints, exports, report, stop, observer).take_all()
             checkpoints.wait()
             exports.wait()
             cluster.on_main(ledger.prune)
@@ -73,7 +73,7 @@ def train(config: TrainConfig, observer: Observer | None = None) -> None:
 
 
 def _require_saves_to_work(
-    run: Run, folder: OutputFolder, ledger: Ledger, checkpoints: Checkpoints, progress: Progress
+    run: TrainingRun, folder: OutputFolder, ledger: Ledger, checkpoints: Checkpoints, progress: Progress
 ) -> None:
     stepped = [weight for group in run.optimizer.param_groups for weight in group["params"]]
     device = stepped[0].device if stepped else run.parallel.device  # offloading steps on the host

@@ -41,7 +41,7 @@ def require_separate_documents(
     has_experts = any("expert" in name for name, _ in parallel.model.named_parameters())
     rounding = (1e-2 if parallel.in_bf16 else 1e-5) if has_experts else 0.0
     leaks = (one - other).norm() > rounding * one.norm()
-    if cluster.summed(leaks.float()[None])[0]:
+    if cluster.sum_over_ranks(leaks.float()[None])[0]:
         raise ConfigError(
             f"{description.model_type} lets a document see the one before it in spite of packed positions, so it "
             "would ignore mask_documents: use another model, or sdpa attention"

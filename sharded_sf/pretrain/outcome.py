@@ -7,7 +7,7 @@ from collections.abc import Callable
 import torch
 
 
-class Moment:
+class DeviceTimestamp:
     """The time at which the device finishes what has been queued so far."""
 
     def __init__(self, device: torch.device) -> None:
@@ -20,14 +20,14 @@ class Moment:
         if self._event is not None:
             self._event.synchronize()
 
-    def seconds_since(self, earlier: "Moment") -> float:
+    def seconds_since(self, earlier: "DeviceTimestamp") -> float:
         self.wait()
         if self._event is not None and earlier._event is not None:
             return earlier._event.elapsed_time(self._event) / 1000
         return self._on_host - earlier._on_host
 
 
-class Outcome:
+class StepOutcome:
     """A step's gradient norm and loss, on their way to the host.
 
     Args:
@@ -37,7 +37,7 @@ class Outcome:
 
     def __init__(self, norm_and_loss: torch.Tensor, take_back: Callable[[], None] | None = None) -> None:
         self._values, self._take_back = norm_and_loss.to("cpu", non_blocking=True), take_back
-        self.finished = Moment(norm_and_loss.device)
+        self.finished = DeviceTimestamp(norm_and_loss.device)
 
     def read(self) -> tuple[float, float]:
         """Wait for the step, and return its norm and loss. Call it before the optimizer is next used."""

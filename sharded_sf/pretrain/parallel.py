@@ -27,7 +27,7 @@ from sharded_sf.pretrain.config import TrainConfig
 from sharded_sf.pretrain.errors import ConfigError
 from sharded_sf.pretrain.model import apply_options, blocks_of, build_model
 from sharded_sf.pretrain.optimizers import build_optimizer, require_elementwise
-from sharded_sf.pretrain.outcome import Outcome
+from sharded_sf.pretrain.outcome import StepOutcome
 
 _GRAPHS_FOR_A_SIZE = 8  # torch's own limit
 _REFUSED_SETTINGS = {
@@ -84,7 +84,7 @@ class Parallel(ABC):
             losses.append(loss.detach())
         return torch.stack(losses).mean()
 
-    def step(self, loss: torch.Tensor, *, clip: bool = True) -> Outcome:
+    def step(self, loss: torch.Tensor, *, clip: bool = True) -> StepOutcome:
         """Clip and step, unless the gradient is not finite."""
         parameters = [parameter for parameter in self.model.parameters() if parameter.grad is not None]
         norm = torch.nn.utils.get_total_norm([parameter.grad for parameter in parameters])
@@ -99,7 +99,7 @@ class Parallel(ABC):
         elif is_finite:  # this waits for the device
             self._update()
         self.model.zero_grad()
-        return Outcome(means, take_back)
+        return StepOutcome(means, take_back)
 
     def _means_over_ranks(self, *scalars: torch.Tensor | float) -> torch.Tensor:
         values = torch.stack([torch.as_tensor(value).to(self.device, torch.float32) for value in scalars])
@@ -119,7 +119,7 @@ class Parallel(ABC):
         self.optimizer.step()
 
 
-class Replicated(Parallel):
+class ReplicatedParallel(Parallel):
     """One process, or DDP. The weights are fp32, and bf16 means autocast."""
 
     def _build(self, description: Any) -> None:
@@ -154,7 +154,7 @@ class Replicated(Parallel):
         return contextlib.nullcontext() if is_last or cluster.size() == 1 else self.model.no_sync()
 
 
-class FullySharded(Parallel):
+class FSDP2Parallel(Parallel):
     """FSDP2 and HSDP. Accelerate would build the whole model first, and on CPUs would not shard it at all."""
 
     def _build(self, description: Any) -> None:
@@ -200,7 +200,7 @@ class FullySharded(Parallel):
         return contextlib.nullcontext()
 
 
-class ZeRO(Parallel):
+class ZeROParallel(Parallel):
     """DeepSpeed. From stage 1 on, it clips and skips by itself."""
 
     def _build(self, description: Any) -> None:
@@ -235,12 +235,12 @@ class ZeRO(Parallel):
         self.model.set_train_micro_batch_size(self.micro_batch_size)
         self.model.set_train_batch_size(tokens // self.config.context)
 
-    def step(self, loss: torch.Tensor, *, clip: bool = True) -> Outcome:
+    def step(self, loss: torch.Tensor, *, clip: bool = True) -> StepOutcome:
         if not self._partitioned:
             return super().step(loss, clip=clip)
         self._update()
         norm = self.model.get_global_grad_norm() if self.model.was_step_applied() else math.nan
-        return Outcome(self._means_over_ranks(norm, loss))
+        return StepOutcome(self._means_over_ranks(norm, loss))
 
     def _micro_batch(self, is_last: bool) -> contextlib.AbstractContextManager[Any]:
         self.model.set_gradient_accumulation_boundary(is_last)
@@ -303,7 +303,7 @@ def accelerator_for(config: TrainConfig) -> Iterator[Accelerator]:
 
 def place_model(accelerator: Accelerator, config: TrainConfig, description: Any) -> Parallel:
     if accelerator.distributed_type == DistributedType.DEEPSPEED:
-        return ZeRO(accelerator, config, description)
+        return ZeROParallel(accelerator, config, description)
     if parse_flag_from_env("ACCELERATE_USE_FSDP"):
-        return FullySharded(accelerator, config, description)
-    return Replicated(accelerator, config, description)
+        return FSDP2Parallel(accelerator, config, description)
+    return ReplicatedParallel(accelerator, config, description)

@@ -18,7 +18,7 @@ _MODE = "json_or_yaml"
 _DEEPEST_NESTING = 50
 
 
-class _Checker(yaml.SafeLoader):
+class _StrictLoader(yaml.SafeLoader):
     """Refuses a key that is given twice, of which YAML's loaders keep the last, and endless nesting."""
 
     _depth = 0
@@ -68,7 +68,7 @@ def _loading_strictly() -> Iterator[None]:
 
     def check_and_load(text: str) -> Any:
         with contextlib.suppress(yaml.YAMLError):  # the parser's own loader reports these
-            yaml.compose(text.expandtabs(), _Checker)  # JSON may be indented with tabs
+            yaml.compose(text.expandtabs(), _StrictLoader)  # JSON may be indented with tabs
         loaded = load(text)
         return _with_blocks_first(loaded, set()) if isinstance(loaded, dict) else loaded
 

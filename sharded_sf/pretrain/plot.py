@@ -10,7 +10,7 @@ MAX_BUCKETS = 1024  # about one for each column of pixels
 Point = tuple[int, float]
 
 
-class Outline:
+class ThinnedCurve:
     """A curve thinned to the lowest and the highest point of each stretch of steps, so that every spike shows."""
 
     def __init__(self) -> None:
@@ -36,12 +36,12 @@ class Outline:
 def plot_losses(records: Iterable[dict[str, Any]], path: Path) -> None:
     from matplotlib.figure import Figure
 
-    curves = {"loss": Outline()}
+    curves = {"loss": ThinnedCurve()}
     for record in records:
         for name, value in record.items():
             is_loss = name == "loss" or name.startswith("val_loss")
             if is_loss and isinstance(value, float) and abs(record["step"]) < sys.maxsize:
-                (curves.get(name) or curves.setdefault(name, Outline())).add((record["step"], value))
+                (curves.get(name) or curves.setdefault(name, ThinnedCurve())).add((record["step"], value))
     figure = Figure(figsize=(7, 4), layout="constrained")
     axes = figure.subplots()
     for name, curve in curves.items():

@@ -53,14 +53,14 @@ class Rehearsal:
         slots = [slot for state in self.optimizer.state.values() for slot in state.values()]
         return round(sum(slot.nbytes for slot in slots if isinstance(slot, torch.Tensor)) / self._numel)
 
-    def save(self, folder: OutputFolder, files: Mapping[str, bytes]) -> "Sizes":
+    def save(self, folder: OutputFolder, files: Mapping[str, bytes]) -> "DiskSizes":
         """Have every rank write where the run will, and leave nothing. Returns the sizes of the real saves."""
         cluster.on_main(lambda: _require_replaceable(folder))
         for place in (folder.path, folder.checkpoints, *([folder.exports] if folder.config.export_every else [])):
             saved_bytes = self._save_in(place, files)
         beside = cluster.on_main(lambda: sum(map(len, files.values())))
         export_width = 2 if folder.config.export_dtype == "bfloat16" else 4
-        return Sizes(
+        return DiskSizes(
             checkpoint=self.parameters * saved_bytes // self._numel + beside,
             model=self.parameters * 4 + beside,
             export=self.parameters * export_width + beside,
@@ -99,7 +99,7 @@ def _without(path: Path, last_parts: tuple[str, ...]) -> Path:
 
 
 @dataclass(kw_only=True)
-class Sizes:
+class DiskSizes:
     """The bytes on disk of one checkpoint, the finished model, and one model of `export_every`."""
 
     checkpoint: int
@@ -107,7 +107,7 @@ class Sizes:
     export: int
 
 
-def room_needed(folder: OutputFolder, ledger: Ledger, progress: Progress, sizes: Sizes) -> dict[Path, int]:
+def room_needed(folder: OutputFolder, ledger: Ledger, progress: Progress, sizes: DiskSizes) -> dict[Path, int]:
     """Return the most bytes that the rest of the run adds to each folder at one time.
 
     Where the end is not known, only the next milestone and the next export count.

@@ -21,7 +21,7 @@ from sharded_sf.pretrain.data.sources import load_tokenizer, open_sources
 from sharded_sf.pretrain.loss import NO_LABEL, Loss, draw_tokens, rows_in_a_chunk
 from sharded_sf.pretrain.model import describe_model, whole_shape
 from sharded_sf.pretrain.optimizers import learning_rate
-from sharded_sf.pretrain.outcome import Outcome
+from sharded_sf.pretrain.outcome import StepOutcome
 from sharded_sf.pretrain.parallel import place_model
 
 HESSIAN_EVERY = 10
@@ -29,7 +29,7 @@ HESSIAN_EVERY = 10
 log = logging.getLogger(__name__)
 
 
-class Run:
+class TrainingRun:
     """Every rank must call each method."""
 
     def __init__(self, config: TrainConfig, accelerator: Accelerator) -> None:
@@ -77,7 +77,7 @@ class Run:
     def estimates_hessian_before(self, step: int) -> bool:
         return isinstance(self.optimizer, Sophia) and step % HESSIAN_EVERY == 1
 
-    def update(self, step: int, loss: torch.Tensor) -> tuple[Outcome, dict[str, float]]:
+    def update(self, step: int, loss: torch.Tensor) -> tuple[StepOutcome, dict[str, float]]:
         """Queue the optimizer's step. Return its outcome, and the metrics that the host knows already."""
         metrics = {"lr": learning_rate(self.config, step, self.last_step, self.optimizer_since)}
         for group in self.optimizer.param_groups:
@@ -123,7 +123,7 @@ class Run:
         total = torch.zeros(1, dtype=torch.float64, device=self.parallel.device)
         for rows in self._to_device(passes[:, cluster.rank()]):
             total += self._summed_loss(rows[:, :-1].clamp(min=0), rows[:, 1:])[0]
-        return cluster.summed(total)[0] / int(np.count_nonzero(passes[..., 1:] != NO_LABEL))
+        return cluster.sum_over_ranks(total)[0] / int(np.count_nonzero(passes[..., 1:] != NO_LABEL))
 
     def sample(self) -> str:
         """Text drawn from the model at x, from the start of a document."""

@@ -10,7 +10,7 @@ import torch
 from sharded_sf.pretrain import cluster
 from sharded_sf.pretrain.config import TrainConfig
 from sharded_sf.pretrain.model import whole_shape
-from sharded_sf.pretrain.outcome import Moment
+from sharded_sf.pretrain.outcome import DeviceTimestamp
 
 # Dense bf16. The first that is part of the device's name applies.
 _PEAK_TFLOPS = {
@@ -52,9 +52,9 @@ class Speedometer:
         self.restart()
 
     def restart(self) -> None:
-        self._since = Moment(self._device)
+        self._since = DeviceTimestamp(self._device)
 
-    def read(self, tokens: int, finished: Moment) -> dict[str, float | None]:
+    def read(self, tokens: int, finished: DeviceTimestamp) -> dict[str, float | None]:
         """Return the figures of a step, with all that happened since the one before."""
         rate = tokens / finished.seconds_since(self._since)
         self._since = finished

@@ -8,12 +8,12 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from sharded_sf.pretrain.checkpoints import Checkpoints, Progress
-from sharded_sf.pretrain.data.batches import Batch
+from sharded_sf.pretrain.data.batches import TokenBatch
 from sharded_sf.pretrain.errors import DataError, DivergedError
 from sharded_sf.pretrain.exports import Exports
-from sharded_sf.pretrain.outcome import Outcome
+from sharded_sf.pretrain.outcome import StepOutcome
 from sharded_sf.pretrain.report import Report
-from sharded_sf.pretrain.run import Run
+from sharded_sf.pretrain.run import TrainingRun
 from sharded_sf.pretrain.speed import Speedometer
 from sharded_sf.pretrain.stopping import StopRequest
 from sharded_sf.pretrain.watchdog import watchdog
@@ -26,10 +26,10 @@ class Observer:
     With an observer, the host waits for the device after every step.
     """
 
-    def on_start(self, run: Run, step: int) -> None:
+    def on_start(self, run: TrainingRun, step: int) -> None:
         """The model is built, and resumed if `step` is not 0."""
 
-    def on_step(self, run: Run, metrics: dict[str, Any]) -> None:
+    def on_step(self, run: TrainingRun, metrics: dict[str, Any]) -> None:
         """A step, and its validation if one was due, is done. What rank 0 adds to `metrics` is logged."""
 
     def may_stop_after(self, step: int) -> bool:
@@ -53,14 +53,14 @@ class _Requests(NamedTuple):
 class _QueuedStep:
     """A step that the device has been given, and that has not been logged."""
 
-    batch: Batch
-    outcome: Outcome
+    batch: TokenBatch
+    outcome: StepOutcome
     metrics: dict[str, Any]
     is_last: bool
     requests: _Requests
 
 
-class Steps:
+class StepLoop:
     """Takes a run from its progress to its end, or to a requested stop. Every rank does so.
 
     Most steps are followed by nothing but a line of metrics. Such a step is logged only when the next one's forward and
@@ -69,7 +69,7 @@ class Steps:
 
     def __init__(
         self,
-        run: Run,
+        run: TrainingRun,
         progress: Progress,
         checkpoints: Checkpoints,
         exports: Exports,
@@ -107,7 +107,7 @@ class Steps:
         self._save()
         return True
 
-    def _take(self, step: int, batch: Batch, waited: float, is_last: bool) -> _Requests:
+    def _take(self, step: int, batch: TokenBatch, waited: float, is_last: bool) -> _Requests:
         with watchdog(self._config.timeout_seconds):
             requests = self._requests(step)
             loss = self._run.take_gradient(step, batch.tokens)
@@ -150,10 +150,10 @@ class Steps:
             self._exports.wait()
         was_taken = not self._progress.skipped_in_a_row
         if was_taken:
-            self._checkpoints.vouch(metrics["loss"])
+            self._checkpoints.note_finite_loss(metrics["loss"])
         self._save_if_due(queued, was_taken)
         if leaves_a_model and was_taken:
-            self._checkpoints.vouch(metrics["val_loss"])  # no later step will try these weights
+            self._checkpoints.note_finite_loss(metrics["val_loss"])  # no later step will try these weights
 
     def _log(self, queued: _QueuedStep, leaves_a_model: bool) -> dict[str, Any]:
         progress, batch = self._progress, queued.batch
@@ -201,7 +201,7 @@ def _is_due(step: int, every: int | None) -> bool:
     return every is not None and step % every == 0
 
 
-def _with_waits(batches: Iterator[Batch]) -> Iterator[tuple[Batch, float, bool]]:
+def _with_waits(batches: Iterator[TokenBatch]) -> Iterator[tuple[TokenBatch, float, bool]]:
     """Yield each batch, the seconds spent waiting for data before its step, and whether it is the last."""
     started = time.perf_counter()
     batch = next(batches, None)

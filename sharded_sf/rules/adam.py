@@ -12,7 +12,7 @@ from sharded_sf.rules.slots import Slot
 from sharded_sf.rules.values import Real, moving_average
 
 
-class Coefficients(NamedTuple):
+class AdamCoefficients(NamedTuple):
     # γ·g / (√v̂ + ε) = step_size·g / (√v + eps): the bias corrections are in these two.
     step_size: Any
     eps: Any
@@ -20,13 +20,13 @@ class Coefficients(NamedTuple):
     m_rate: Any
 
 
-def coefficients(group: Mapping[str, Any], step: int, rate: float) -> Coefficients:
+def coefficients(group: Mapping[str, Any], step: int, rate: float) -> AdamCoefficients:
     beta2, momentum = float(group["betas"][1]), group["inner_momentum"]
     v_bias = (1 - beta2**step) ** 0.5
-    return Coefficients(rate * v_bias / (1 - momentum**step), group["eps"] * v_bias, 1 - beta2, 1 - momentum)
+    return AdamCoefficients(rate * v_bias / (1 - momentum**step), group["eps"] * v_bias, 1 - beta2, 1 - momentum)
 
 
-def update(g: Real, slots: Mapping[str, Real], k: Coefficients) -> tuple[Real, dict[str, Real]]:
+def update(g: Real, slots: Mapping[str, Real], k: AdamCoefficients) -> tuple[Real, dict[str, Real]]:
     new = {"v": moving_average(slots["v"], g * g, k.v_rate)}
     if "m" in slots:
         g = new["m"] = moving_average(slots["m"], g, k.m_rate)
@@ -35,4 +35,4 @@ def update(g: Real, slots: Mapping[str, Real], k: Coefficients) -> tuple[Real, d
 
 # In 16 bits, v needs bf16's range.
 SLOTS = (Slot("v", compact_dtype="bfloat16"), Slot("m", option="inner_momentum"))
-ADAM = Direction("RefinedSFAdamW", SLOTS, Coefficients, coefficients, update)
+ADAM = Direction("RefinedSFAdamW", SLOTS, AdamCoefficients, coefficients, update)

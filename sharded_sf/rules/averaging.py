@@ -21,7 +21,7 @@ class Counters(NamedTuple):
     beta1: float = 0.0  # the β1 with which y was written; schedulers change the group's
 
 
-class Coefficients(NamedTuple):
+class AveragingCoefficients(NamedTuple):
     decay: Any  # γ·λ
     d_decay: Any  # γ·λ·β1 if the decay is taken at z = y − β1·d, and 0 if at y
     c: Any
@@ -29,7 +29,7 @@ class Coefficients(NamedTuple):
     old_z_share: Any  # and for the y that it finds
 
 
-def advance(group: Mapping[str, Any], before: Counters) -> tuple[Counters, float, Coefficients]:
+def advance(group: Mapping[str, Any], before: Counters) -> tuple[Counters, float, AveragingCoefficients]:
     """The counters after one more step, with that step's rate γ and its coefficients, in double precision."""
     beta1 = float(group["betas"][0])
     step, warmup_step = before.step + 1, before.warmup_step + 1
@@ -38,7 +38,7 @@ def advance(group: Mapping[str, Any], before: Counters) -> tuple[Counters, float
     weight_sum = before.weight_sum + weight
     speed = 1.0 if group["decoupling_c"] is None else (1 - beta1) * group["decoupling_c"]
     decay = rate * group["weight_decay"]
-    coefficients = Coefficients(
+    coefficients = AveragingCoefficients(
         decay=decay,
         d_decay=decay * before.beta1 if group.get("weight_decay_at") == "z" else 0.0,
         c=min(1.0, speed * weight / weight_sum) if weight_sum > 0 else 0.0,
@@ -48,7 +48,7 @@ def advance(group: Mapping[str, Any], before: Counters) -> tuple[Counters, float
     return Counters(step, warmup_step, weight_sum, beta1), rate, coefficients
 
 
-def increments(move: Real, y: Real, d: Real, k: Coefficients) -> tuple[Real, Real]:
+def increments(move: Real, y: Real, d: Real, k: AveragingCoefficients) -> tuple[Real, Real]:
     """What a step adds to z and to x, given move = γ·u and d = x − z.
 
     Increments let every storage apply the step without losing precision.

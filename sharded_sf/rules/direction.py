@@ -13,7 +13,7 @@ class Direction(NamedTuple):
         method: the name by which checkpoints tell this method from others.
         slots: the state that the rule keeps for each weight.
         coefficient_type: a named tuple of the numbers that `update` needs. Its fields' names must differ from
-            those of `averaging.Coefficients`.
+            those of `averaging.AveragingCoefficients`.
         coefficients: makes that tuple from a parameter group, the step t and the rate γ.
         update: takes one element's gradient, its slots by name, and the coefficients. Returns γ·u and the new slots.
     """

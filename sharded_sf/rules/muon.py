@@ -26,14 +26,16 @@ def scale(rows: int, columns: int) -> float:
     return 0.2 * math.sqrt(max(rows, columns))
 
 
-class Coefficients(NamedTuple):
+class MuonCoefficients(NamedTuple):
     rate: Any
 
 
-def _follow(u: Real, slots: Mapping[str, Real], k: Coefficients) -> tuple[Real, dict[str, Real]]:
+def _follow(u: Real, slots: Mapping[str, Real], k: MuonCoefficients) -> tuple[Real, dict[str, Real]]:
     return u * k.rate, {}
 
 
 # Embeddings, the output layer and vectors take Adam's direction. A matrix keeps M where they keep v.
 ADAM_PART = ADAM._replace(method="RefinedSFMuon")
-MATRIX_PART = Direction(ADAM_PART.method, (), Coefficients, lambda group, step, rate: Coefficients(rate), _follow)
+MATRIX_PART = Direction(
+    ADAM_PART.method, (), MuonCoefficients, lambda group, step, rate: MuonCoefficients(rate), _follow
+)

@@ -31,6 +31,11 @@ def y_from_full(z: Any, x: Any, z_share: Any) -> Any:
     return x + z_share * (z - x)
 
 
+def d_from_compact(stored: Any) -> Any:
+    """Return d from what compact storage keeps, once that has been widened from fp16. This is exact."""
+    return stored * (1 / COMPACT_D_SCALE)
+
+
 def x_from_lean(y: Any, d: Any, z_share: Any) -> Any:
     """x from y and d = x − z."""
     return y + z_share * d

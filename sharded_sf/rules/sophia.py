@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from sharded_sf.rules.values import Real
 
 
-class Coefficients(NamedTuple):
+class SophiaCoefficients(NamedTuple):
     lr: Any
     decay: Any  # lr·λ
     h_scale: Any  # ρ·B
@@ -24,10 +24,10 @@ def blend(fast: Real, slow: Real) -> Real:
     return fast * 0.7 + slow * 0.3
 
 
-def ratio(m: Real, h: Real, k: Coefficients) -> Real:
+def ratio(m: Real, h: Real, k: SophiaCoefficients) -> Real:
     """The update before clipping, in units of lr."""
     return m / (h * k.h_scale + 1e-15)
 
 
-def update(p: Real, m: Real, h: Real, k: Coefficients) -> Real:
+def update(p: Real, m: Real, h: Real, k: SophiaCoefficients) -> Real:
     return p - (p * k.decay + ratio(m, h, k).clamp(-1.0, 1.0) * k.lr)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from sharded_sf.rules.values import Real, moving_average
 
 
-class Coefficients(NamedTuple):
+class StableAdamWCoefficients(NamedTuple):
     lr: Any
     weight_decay: Any
     eps: Any
@@ -19,9 +19,9 @@ class Coefficients(NamedTuple):
     v_debias: Any
 
 
-def coefficients(group: Mapping[str, Any], step: int) -> Coefficients:
+def coefficients(group: Mapping[str, Any], step: int) -> StableAdamWCoefficients:
     beta1, beta2 = map(float, group["betas"])
-    return Coefficients(
+    return StableAdamWCoefficients(
         lr=float(group["lr"]),
         weight_decay=group["weight_decay"],
         eps=group["eps"],
@@ -32,12 +32,14 @@ def coefficients(group: Mapping[str, Any], step: int) -> Coefficients:
     )
 
 
-def surprise(g: Real, v: Real, k: Coefficients) -> Real:
+def squared_gradient_over_v(g: Real, v: Real, k: StableAdamWCoefficients) -> Real:
     """The term whose mean over a tensor is RMS². ε² alone can underflow."""
     return g * g / (moving_average(v, g * g, k.v_rate) * k.v_debias).clamp(min=k.eps * k.eps + 1e-37)
 
 
-def update(g: Real, p: Real, m: Real, v: Real, mean_surprise: Real, k: Coefficients) -> tuple[Real, Real, Real]:
+def update(
+    g: Real, p: Real, m: Real, v: Real, mean_surprise: Real, k: StableAdamWCoefficients
+) -> tuple[Real, Real, Real]:
     """The new p, m and v."""
     lr = k.lr / mean_surprise.sqrt().clamp(min=1.0)
     m = moving_average(m, g, k.m_rate)

@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter
 
-from sharded_sf.study.results import Curve, Outcome, grids_of
+from sharded_sf.study.results import Curve, VariantOutcome, grids_of
 from sharded_sf.study.statistics import STATISTICS
 
 _LOSS = "final validation loss"
@@ -21,14 +21,14 @@ _MOST_COLUMNS = 2
 
 class _Series(NamedTuple):
     name: str
-    outcome: Outcome
+    outcome: VariantOutcome
     color: str
 
 
 Panels = dict[str, list[_Series]]  # by title
 
 
-def write_plots(folder: Path, outcomes: Sequence[Outcome], baseline: Outcome) -> list[str]:
+def write_plots(folder: Path, outcomes: Sequence[VariantOutcome], baseline: VariantOutcome) -> list[str]:
     """Returns the names of the plots for which there was something to draw."""
     finished = [each for each in outcomes if each.finals]
     panels = _panels(outcomes, baseline)
@@ -49,7 +49,7 @@ def write_plots(folder: Path, outcomes: Sequence[Outcome], baseline: Outcome) ->
     return [name for name, figure in figures.items() if figure]
 
 
-def _panels(outcomes: Sequence[Outcome], baseline: Outcome) -> Panels:
+def _panels(outcomes: Sequence[VariantOutcome], baseline: VariantOutcome) -> Panels:
     """The baseline is in every panel, in black."""
     rows = [row for grid in grids_of(outcomes).values() for row in grid]
     others = [each for each in outcomes if not each.variant.settings[:-1] and each is not baseline]
@@ -66,7 +66,7 @@ def _panels(outcomes: Sequence[Outcome], baseline: Outcome) -> Panels:
     }
 
 
-def _final(outcomes: Sequence[Outcome], baseline: Outcome) -> Figure:
+def _final(outcomes: Sequence[VariantOutcome], baseline: VariantOutcome) -> Figure:
     ranked = sorted(outcomes, key=lambda each: each.standing, reverse=True)
     figure = Figure(figsize=(8, 1.2 + 0.3 * len(ranked)), layout="constrained")
     axes = figure.subplots()
@@ -81,7 +81,7 @@ def _final(outcomes: Sequence[Outcome], baseline: Outcome) -> Figure:
     return figure
 
 
-def _grids(outcomes: Sequence[Outcome], baseline: Outcome) -> Figure:
+def _grids(outcomes: Sequence[VariantOutcome], baseline: VariantOutcome) -> Figure:
     grids = grids_of(outcomes)
     figure, all_axes = _figure(len(grids))
     for axes, (family, rows) in zip(all_axes, grids.items(), strict=True):

@@ -4,7 +4,7 @@ from typing import Any
 
 from sharded_sf.optim import ScheduleFree
 from sharded_sf.pretrain.loop import Observer
-from sharded_sf.pretrain.run import Run
+from sharded_sf.pretrain.run import TrainingRun
 from sharded_sf.study.statistics import Snapshot, UpdateMeter
 
 
@@ -14,13 +14,13 @@ class Recorder(Observer):
         self._snapshots: list[Snapshot] = []
         self._at_the_start: dict[str, float] = {}
 
-    def on_start(self, run: Run, step: int) -> None:
+    def on_start(self, run: TrainingRun, step: int) -> None:
         self._meter = UpdateMeter(run.engine)
         if step == 0:
             self._at_the_start = {"initial_val_loss": run.validate(averaged=False)["val_loss"]}
         self._prepare_after(step)
 
-    def on_step(self, run: Run, metrics: dict[str, Any]) -> None:
+    def on_step(self, run: TrainingRun, metrics: dict[str, Any]) -> None:
         step = metrics["step"]
         if step == 1:
             metrics |= self._at_the_start

@@ -8,7 +8,7 @@ from typing import Any
 from sharded_sf.format.describe import printable
 from sharded_sf.study.config import Study
 from sharded_sf.study.plots import write_plots
-from sharded_sf.study.results import Outcome, edge_of, grids_of
+from sharded_sf.study.results import VariantOutcome, edge_of, grids_of
 from sharded_sf.study.statistics import STATISTICS
 from sharded_sf.study.tables import summary_row, write_tables
 
@@ -16,7 +16,7 @@ _NOTHING = "–"
 _EDGE_NOTE = "† The best {} is at the edge of those tried, so a better one may lie beyond."
 
 
-def write_report(study: Study, outcomes: Sequence[Outcome], conditions: dict[str, Any]) -> Path:
+def write_report(study: Study, outcomes: Sequence[VariantOutcome], conditions: dict[str, Any]) -> Path:
     """Write report.md, its plots and the CSV files, and nothing that an earlier report left."""
     folder = Path(study.output_dir, "report")
     folder.mkdir(exist_ok=True)
@@ -63,7 +63,7 @@ def as_text(text: str) -> str:
     return re.sub(r"^(\d+(?=[.)])|(?=[-+=]))", r"\1\\", escaped)  # these would start a list or a rule
 
 
-def _scale(study: Study, outcomes: Sequence[Outcome], conditions: dict[str, Any]) -> str:
+def _scale(study: Study, outcomes: Sequence[VariantOutcome], conditions: dict[str, Any]) -> str:
     train = study.train
     ends = (run.records[-1] for each in outcomes for run in each.finals)
     last = max(ends, key=lambda record: record["step"], default={})
@@ -83,7 +83,7 @@ def _scale(study: Study, outcomes: Sequence[Outcome], conditions: dict[str, Any]
     return "\n".join(f"- {name}: {as_text(fact)}" for name, fact in facts.items())
 
 
-def _summary(outcomes: Sequence[Outcome], baseline: Outcome) -> Iterator[str]:
+def _summary(outcomes: Sequence[VariantOutcome], baseline: VariantOutcome) -> Iterator[str]:
     rows = []
     for outcome in sorted(outcomes, key=lambda each: each.standing):
         row = summary_row(outcome, baseline)
@@ -109,7 +109,7 @@ def _summary(outcomes: Sequence[Outcome], baseline: Outcome) -> Iterator[str]:
         yield _EDGE_NOTE.format("learning rate")
 
 
-def _targets(study: Study, outcomes: Sequence[Outcome]) -> Iterator[str]:
+def _targets(study: Study, outcomes: Sequence[VariantOutcome]) -> Iterator[str]:
     targets = [each for each in outcomes if each.label in (study.baseline_label, *study.targets) and each.finals]
     if not study.targets or not targets:
         return
@@ -130,7 +130,7 @@ def _targets(study: Study, outcomes: Sequence[Outcome]) -> Iterator[str]:
     yield _table(["Optimizer", *(as_text(target.label) for target in targets)], rows)
 
 
-def _loss(outcome: Outcome) -> str:
+def _loss(outcome: VariantOutcome) -> str:
     if outcome.mean is None:
         return "diverged"
     spread = "" if outcome.spread is None else f" ± {outcome.spread:.4f}"
@@ -138,7 +138,7 @@ def _loss(outcome: Outcome) -> str:
     return f"{outcome.mean:.4f}{spread}{lost}"
 
 
-def _grids(outcomes: Sequence[Outcome]) -> Iterator[str]:
+def _grids(outcomes: Sequence[VariantOutcome]) -> Iterator[str]:
     for family, grid in grids_of(outcomes).items():
         setting = list(grid[0][0].variant.point)[-1]
         rows = []
@@ -155,7 +155,7 @@ def _grids(outcomes: Sequence[Outcome]) -> Iterator[str]:
             yield _EDGE_NOTE.format(as_text(setting))
 
 
-def _search(study: Study, outcomes: Sequence[Outcome]) -> Iterator[str]:
+def _search(study: Study, outcomes: Sequence[VariantOutcome]) -> Iterator[str]:
     searched = [outcome for outcome in outcomes if len(outcome.search) > 1]
     if not searched:
         return
@@ -169,7 +169,7 @@ def _search(study: Study, outcomes: Sequence[Outcome]) -> Iterator[str]:
     yield _table(["Optimizer", *(f"{lr:g}" for lr in rates)], rows)
 
 
-def _divergences(outcomes: Sequence[Outcome]) -> Iterator[str]:
+def _divergences(outcomes: Sequence[VariantOutcome]) -> Iterator[str]:
     lines = [
         f"- {as_text(outcome.label)}, lr {run.lr:g}, seed {run.seed}: {as_text(run.divergence)}"
         for outcome in outcomes
@@ -181,7 +181,7 @@ def _divergences(outcomes: Sequence[Outcome]) -> Iterator[str]:
         yield "\n".join(lines)
 
 
-def _updates(outcomes: Sequence[Outcome]) -> Iterator[str]:
+def _updates(outcomes: Sequence[VariantOutcome]) -> Iterator[str]:
     rows = [[as_text(each.label), *(_number(each.late_mean(name), ".3g") for name in STATISTICS)] for each in outcomes]
     yield "## Update statistics"
     yield "Means over the second half of training. An update is one step's change to the weights: y, in Schedule-Free."

@@ -20,7 +20,7 @@ Curve = dict[int, float]  # by the tokens trained on
 
 
 @dataclass(frozen=True)
-class Result:
+class RunResult:
     """A run that has ended."""
 
     folder: Path
@@ -30,7 +30,7 @@ class Result:
     divergence: str | None
 
     @classmethod
-    def read(cls, folder: Path, vocabulary_size: int) -> "Result":
+    def read(cls, folder: Path, vocabulary_size: int) -> "RunResult":
         saved = json.loads((folder / RESULT).read_bytes())
         divergence = saved["divergence"] or divergence_in(read_metrics(folder), vocabulary_size)
         val_loss = None if divergence else saved["val_loss"]
@@ -68,24 +68,24 @@ def divergence_in(records: Sequence[dict[str, Any]], vocabulary_size: int) -> st
     return f"the run diverged: {cause}"
 
 
-def best_of(results: Iterable[Result]) -> Result | None:
+def best_of(results: Iterable[RunResult]) -> RunResult | None:
     return min((each for each in results if not each.divergence), key=lambda each: each.val_loss or 0, default=None)
 
 
 @dataclass(frozen=True)
-class Outcome:
+class VariantOutcome:
     """A variant's search on the first seed, and the repeats of its best rate on the others."""
 
     variant: Variant
-    search: list[Result]
-    repeats: list[Result]
+    search: list[RunResult]
+    repeats: list[RunResult]
 
     @property
     def label(self) -> str:
         return self.variant.label
 
     @property
-    def runs(self) -> list[Result]:
+    def runs(self) -> list[RunResult]:
         return self.search + self.repeats
 
     @property
@@ -98,7 +98,7 @@ class Outcome:
         return edge_of(self.lr, [each.lr for each in self.search])
 
     @property
-    def finals(self) -> list[Result]:
+    def finals(self) -> list[RunResult]:
         """The runs at the best rate that did not diverge, one for each seed."""
         return [each for each in self.runs if each.lr == self.lr and not each.divergence]
 
@@ -161,9 +161,9 @@ def edge_of(best: Any, tried: Sequence[Any]) -> str | None:
     return "lowest" if best == min(numbers) else "highest" if best == max(numbers) else None
 
 
-def grids_of(outcomes: Iterable[Outcome]) -> dict[str, list[list[Outcome]]]:
+def grids_of(outcomes: Iterable[VariantOutcome]) -> dict[str, list[list[VariantOutcome]]]:
     """The entries whose grids have several settings, as rows. The last setting varies along a row."""
-    grids: dict[str, dict[tuple[str, ...], list[Outcome]]] = {}
+    grids: dict[str, dict[tuple[str, ...], list[VariantOutcome]]] = {}
     for outcome in outcomes:
         if fixed := tuple(outcome.variant.settings[:-1]):
             grids.setdefault(outcome.variant.family, {}).setdefault(fixed, []).append(outcome)

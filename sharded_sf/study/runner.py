@@ -19,7 +19,7 @@ from sharded_sf.study import identity
 from sharded_sf.study.config import Study
 from sharded_sf.study.recorder import Recorder
 from sharded_sf.study.report import write_report
-from sharded_sf.study.results import RESULT, Outcome, Result, best_of, divergence_in
+from sharded_sf.study.results import RESULT, RunResult, VariantOutcome, best_of, divergence_in
 from sharded_sf.study.variants import Variant
 
 
@@ -71,14 +71,16 @@ class _Runner:
     def __init__(self, study: Study, started: float, vocabulary_size: int) -> None:
         self._study, self._started, self._vocabulary_size = study, started, vocabulary_size
 
-    def outcome(self, variant: Variant) -> Outcome:
+    def outcome(self, variant: Variant) -> VariantOutcome:
         study = self._study
         first_seed, *other_seeds = study.seeds
         search = [self._result(variant, lr, first_seed) for lr in study.rates_of(variant)]
         best = best_of(search)
-        return Outcome(variant, search, [self._result(variant, best.lr, seed) for seed in other_seeds] if best else [])
+        return VariantOutcome(
+            variant, search, [self._result(variant, best.lr, seed) for seed in other_seeds] if best else []
+        )
 
-    def _result(self, variant: Variant, lr: float, seed: int) -> Result:
+    def _result(self, variant: Variant, lr: float, seed: int) -> RunResult:
         config = self._study.run_config(variant, lr, seed)
         folder = Path(
             self._study.output_dir, identity.RUNS, cluster.on_main(lambda: identity.run_name(config, variant.steps))
@@ -90,7 +92,7 @@ class _Runner:
             divergence = self._train(replace(config, output_dir=str(folder), time_limit_minutes=self._minutes_left()))
             cluster.on_main(lambda: _conclude(folder, config, divergence, self._vocabulary_size))
             gc.collect()  # an engine is full of cycles, which would keep its memory from the next run
-        result = cluster.on_main(lambda: Result.read(folder, self._vocabulary_size))
+        result = cluster.on_main(lambda: RunResult.read(folder, self._vocabulary_size))
         ending = result.divergence or f"validation loss {result.val_loss:.4f}"
         _say(f"{title}: {ending}{' (done earlier)' if was_done else ''}")
         return result

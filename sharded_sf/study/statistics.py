@@ -81,7 +81,7 @@ class UpdateMeter:
                 row[0] += len(update)
                 row[1:5] += torch.stack([update @ update, before @ before, previous @ previous, update @ previous])
                 row[5] += math.nan if clipped is None else clipped[chunk.start : chunk.stop].sum()
-        rows = self._engine.total(rows)
+        rows = self._engine.sum_over_shards(rows)
 
         measured = _statistics(_Sums(*rows.sum(0).tolist()))
         for layer, sums in zip(self._layers, rows.tolist(), strict=True):
@@ -97,7 +97,7 @@ class UpdateMeter:
             count = sum(span.piece.numel for span in shard.spans)
             parameters += count
             state_bytes += count * sum(each.element_size() for each in tensors if each.shape == shard.tensor.shape)
-        totals = self._engine.total(torch.tensor([parameters, state_bytes], device=self._device))
+        totals = self._engine.sum_over_shards(torch.tensor([parameters, state_bytes], device=self._device))
         return dict(zip(("parameters", "state_bytes"), totals.tolist(), strict=True))
 
     def _read(self, shard: Shard, chunk: _Chunk) -> torch.Tensor:

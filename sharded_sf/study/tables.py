@@ -6,7 +6,7 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from sharded_sf.study.results import Outcome, Result
+from sharded_sf.study.results import RunResult, VariantOutcome
 from sharded_sf.study.statistics import STATISTICS
 
 Row = dict[str, Any]
@@ -15,7 +15,7 @@ _RUN = ("label", "lr", "seed")
 _CURVES = ("step", "tokens", "loss", "val_loss", "val_loss_at_y")
 
 
-def summary_row(outcome: Outcome, baseline: Outcome) -> Row:
+def summary_row(outcome: VariantOutcome, baseline: VariantOutcome) -> Row:
     last = outcome.finals[0].records[-1] if outcome.finals else {}
     return {
         "label": outcome.label,
@@ -34,7 +34,7 @@ def summary_row(outcome: Outcome, baseline: Outcome) -> Row:
     }
 
 
-def write_tables(folder: Path, outcomes: Sequence[Outcome], baseline: Outcome) -> None:
+def write_tables(folder: Path, outcomes: Sequence[VariantOutcome], baseline: VariantOutcome) -> None:
     summary = [summary_row(outcome, baseline) for outcome in outcomes]
     runs = [({"label": each.label, "lr": run.lr, "seed": run.seed}, run) for each in outcomes for run in each.runs]
     _write_csv(folder / "summary.csv", list(summary[0]), summary)
@@ -51,12 +51,12 @@ def write_tables(folder: Path, outcomes: Sequence[Outcome], baseline: Outcome) -
     )
 
 
-def _ending(run: Result) -> Row:
+def _ending(run: RunResult) -> Row:
     ending = {"val_loss": run.val_loss, "step_seconds": run.step_seconds, "divergence": run.divergence}
     return ending | {"folder": run.folder.name}
 
 
-def _updates(run: Result) -> Iterator[Row]:
+def _updates(run: RunResult) -> Iterator[Row]:
     for record in run.records:
         layers: dict[str, Row] = {}
         for key, value in record.items():

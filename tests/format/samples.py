@@ -12,7 +12,7 @@ import xxhash
 from sharded_sf.format.arrays import numpy_dtype
 from sharded_sf.format.disk import write_companions
 from sharded_sf.format.layouts import rank_entries, rank_file_name, save_prefix
-from sharded_sf.format.manifest import Manifest, TensorInfo, rank_state_name, seal
+from sharded_sf.format.manifest import Manifest, TensorInfo, encode_with_checksum, rank_state_name
 from sharded_sf.format.writer import write_files
 from sharded_sf.pieces import Piece
 
@@ -144,7 +144,7 @@ def edit_manifest(folder, edit):
     document = json.loads((folder / "manifest.json").read_text())
     del document["checksum"]
     edit(document)
-    (folder / "manifest.json").write_bytes(seal(document))
+    (folder / "manifest.json").write_bytes(encode_with_checksum(document))
 
 
 def edit_header(folder, name, edit):

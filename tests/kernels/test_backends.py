@@ -12,7 +12,7 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 import sharded_sf
-from sharded_sf.kernels import Launcher, Run, batch, cpu, gpu
+from sharded_sf.kernels import ElementRun, Launcher, batch, cpu, gpu
 from tests.optim.helpers import assert_identical, give_gradients, snapshot, train, weights
 
 GPU = "cuda" if torch.cuda.is_available() else "cpu"
@@ -73,12 +73,12 @@ def test_stable_adamw_differs_only_by_the_order_of_its_sums(backend):
 def scale_and_sum(e):
     e.store("weight", e.load("weight") * e.factor())
     e.store_bits("position", e.position())
-    e.total(e.load("weight"))
+    e.add_to_sum(e.load("weight"))
 
 
 @pytest.mark.parametrize("backend", ["numba", "triton", "eager"])
 def test_runs_have_their_own_factors_totals_and_positions(backend):
-    runs = [Run(3, 4500, 2**32 + 10), Run(0, 0, 0), Run(4600, 7, 0)]
+    runs = [ElementRun(3, 4500, 2**32 + 10), ElementRun(0, 0, 0), ElementRun(4600, 7, 0)]
     with on(backend) as device:
         weight, position = torch.ones(4700, device=device), torch.zeros(4700, dtype=torch.int32, device=device)
         factors = torch.tensor([2.0, 9.0, 3.0], device=device)
@@ -91,8 +91,8 @@ def test_runs_have_their_own_factors_totals_and_positions(backend):
 
 def count_twice(e):
     weight = e.load("weight")
-    e.total(weight == 2)
-    e.total(weight * (weight != 2).choose(10, weight.like(0)))
+    e.add_to_sum(weight == 2)
+    e.add_to_sum(weight * (weight != 2).choose(10, weight.like(0)))
 
 
 @pytest.mark.parametrize("backend", ["numba", "triton", "eager"])
@@ -102,7 +102,9 @@ def test_totals_add_up_and_equality_is_by_element(backend):
         assert Launcher().run(count_twice, {"weight": [weight]}, [{}]).tolist() == [42_000]
 
 
-@pytest.mark.parametrize("function", [lambda e: e.total(e.scalar("rate") * 2), lambda e: e.total(e.position())])
+@pytest.mark.parametrize(
+    "function", [lambda e: e.add_to_sum(e.scalar("rate") * 2), lambda e: e.add_to_sum(e.position())]
+)
 def test_a_total_on_which_backends_would_differ_is_refused(function):
     with pytest.raises(TypeError, match="can total only"):
         Launcher().run(function, {"weight": [torch.ones(3)]}, [{"rate": 1.0}])
@@ -129,7 +131,7 @@ def test_offsets_past_two_to_the_31(backend):
     with on(backend) as device:
         weight = torch.empty(2**31 + 64, dtype=torch.bfloat16, device=device)  # untouched pages cost nothing
         weight[-64:] = 0
-        Launcher().run(increment, {"weight": [weight]}, [{}], runs=lambda: [[Run(2**31 + 8, 40, 0)]])
+        Launcher().run(increment, {"weight": [weight]}, [{}], runs=lambda: [[ElementRun(2**31 + 8, 40, 0)]])
     assert weight[-64:].tolist() == [0] * 8 + [1] * 40 + [0] * 16
 
 

@@ -11,14 +11,14 @@ from torch.profiler import ProfilerActivity, profile
 import sharded_sf
 from sharded_sf.optim.entries import local
 from sharded_sf.optim.matrices import plan, polar
-from sharded_sf.optim.matrices.roles import Stack
+from sharded_sf.optim.matrices.roles import MatrixStack
 from tests.engines import Setup, start
 
 
 @pytest.mark.parametrize("seed", range(20))
 def test_each_matrix_has_one_owner_and_the_work_is_even(seed):
     rng = random.Random(seed)
-    shapes = [Stack(rng.choice([1, 1, 7]), rng.randrange(2, 3000), rng.randrange(2, 3000)) for _ in range(4)]
+    shapes = [MatrixStack(rng.choice([1, 1, 7]), rng.randrange(2, 3000), rng.randrange(2, 3000)) for _ in range(4)]
     stacks, owners = {f"w{number}": rng.choice(shapes) for number in range(rng.randrange(1, 60))}, rng.randrange(1, 12)
     rounds = plan.plan_rounds(stacks, owners)
     jobs = [[job for jobs in rounds for job in jobs[owner]] for owner in range(owners)]

@@ -4,7 +4,7 @@ import pytest
 
 from sharded_sf.pretrain.config import TrainConfig, parse_config
 from sharded_sf.pretrain.dry_run import dry_run
-from sharded_sf.pretrain.errors import ConfigError, DataError, DataError
+from sharded_sf.pretrain.errors import ConfigError, DataError
 from sharded_sf.pretrain.optimizers import learning_rate
 from tests.pretrain.support import ROOT, flags, tiny_config
 

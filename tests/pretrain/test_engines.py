@@ -192,15 +192,22 @@ def test_a_malformed_line_stops_every_rank_with_the_same_message(ranks, tmp_path
 
 
 class Freezes(Observer):
+    def __init__(self, folder):
+        self.folder = folder
+
     def on_step(self, run, metrics):
-        run.config.timeout_seconds = 0.1  # only now, so that a slow start does not count
+        if metrics["step"] == 1:  # only now, so that a slow start does not count
+            run.config.timeout_seconds = 2
+            os.dup2(os.open(self.folder / f"stderr-{os.environ['RANK']}", os.O_WRONLY | os.O_CREAT), 2)
         if metrics["step"] == 2:
             time.sleep(TIMEOUT)
 
 
-def test_a_step_that_hangs_ends_the_ranks(ranks, shards, tmp_path):
+def test_a_step_that_hangs_ends_the_ranks_and_says_where(ranks, shards, tmp_path):
     with pytest.raises(EOFError):  # the pool finds a rank gone
-        ranks(2).run(train_under, "ddp", tiny_config(tmp_path, shards), Freezes())
+        ranks(2).run(train_under, "ddp", tiny_config(tmp_path / "run", shards), Freezes(tmp_path))
+    last_words = "".join(path.read_text() for path in tmp_path.glob("stderr-*"))
+    assert "Timeout (0:00:02)!" in last_words and "in on_step" in last_words
 
 
 def test_every_rank_finishes_when_the_data_runs_out(ranks, tmp_path):

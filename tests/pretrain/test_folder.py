@@ -14,7 +14,7 @@ from sharded_sf.pretrain.errors import ConfigError, DivergedError
 from sharded_sf.pretrain.ledger import LEDGER
 from sharded_sf.pretrain.loop import Observer, train
 from sharded_sf.pretrain.metrics import MAX_LINE_BYTES, records_in
-from sharded_sf.pretrain.plot import MAX_BUCKETS, Outline, plot_losses
+from sharded_sf.pretrain.plot import MAX_BUCKETS, ThinnedCurve, plot_losses
 from tests.pretrain.support import (
     assert_same_run,
     checkpoint,
@@ -253,7 +253,7 @@ def test_a_folder_of_the_first_release_resumes_and_loses_nothing(goes_back, tmp_
 
 
 def test_the_plot_takes_flat_memory_and_keeps_every_spike(tmp_path):
-    outline = Outline()
+    outline = ThinnedCurve()
     for step in range(1, 100_001):
         outline.add((step, {31_415: 9.0, 77_777: 0.5}.get(step, 3 - step / 1e6)))
     assert len(outline.points()) <= 2 * MAX_BUCKETS

@@ -7,6 +7,7 @@ from unittest import mock
 import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from torch._dynamo.utils import counters
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import sharded_sf
@@ -90,19 +91,17 @@ def test_a_model_from_the_hub_is_built_from_its_config_with_the_gpt2_tokenizer(t
     assert AutoTokenizer.from_pretrained(tmp_path / "model").encode("Hello world") == [15496, 995]
 
 
-def test_compiling_takes_one_graph_for_all_blocks_and_changes_no_result(tmp_path, shards):
-    graphs = []
-
-    def record(graph, inputs):
-        graphs.append(graph)
-        return graph
-
+def test_compiling_takes_one_graph_for_all_blocks_and_changes_only_the_rounding(tmp_path, shards):
     train(tiny_config(tmp_path / "eager", shards))
     torch.compiler.reset()
-    with mock.patch("torch._TorchCompileInductorWrapper", return_value=record):
-        train(tiny_config(tmp_path / "compiled", shards, model__compile=True, sample_tokens=5))
-    assert len(graphs) == 6  # a block, the last norm and the loss; with and without gradients
-    assert_same_run(tmp_path / "eager", tmp_path / "compiled")
+    before = counters["stats"]["unique_graphs"]
+    train(tiny_config(tmp_path / "compiled", shards, model__compile=True, sample_tokens=5))
+    # A block, the last norm and the loss; with and without gradients.
+    assert counters["stats"]["unique_graphs"] - before == 6
+    # Inductor fuses and reorders arithmetic, so the runs agree to rounding and not to the bit.
+    for eager, compiled in zip(metrics_of(tmp_path / "eager"), metrics_of(tmp_path / "compiled"), strict=True):
+        assert compiled == pytest.approx(eager, rel=1e-5)
+    torch.testing.assert_close(weights_of(tmp_path / "compiled"), weights_of(tmp_path / "eager"), atol=1e-5, rtol=0)
 
 
 class WatchesSophia(Observer):

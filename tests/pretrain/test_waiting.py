@@ -11,7 +11,7 @@ from sharded_sf.pretrain.data.batches import Mixture
 from sharded_sf.pretrain.errors import DataError, DivergedError
 from sharded_sf.pretrain.loop import Observer, train
 from sharded_sf.pretrain.report import read_metrics
-from sharded_sf.pretrain.run import Run
+from sharded_sf.pretrain.run import TrainingRun
 from tests.pretrain.support import assert_same_run, checkpoint_steps, metrics_of, tiny_config, train_under
 
 pytestmark = pytest.mark.usefixtures("unplotted")
@@ -33,22 +33,22 @@ def test_a_quiet_step_is_read_only_once_the_next_gradient_is_queued(tmp_path, sh
 
     for name in ("item", "tolist", "__bool__", "__float__", "__int__"):
         recording(torch.Tensor, name, lambda *_: "read")
-    recording(Run, "take_gradient", lambda _, step, __: f"gradient {step}")
-    recording(Run, "update", lambda _, step, __: f"update {step}")
+    recording(TrainingRun, "take_gradient", lambda _, step, __: f"gradient {step}")
+    recording(TrainingRun, "update", lambda _, step, __: f"update {step}")
     train(tiny_config(tmp_path, shards, **RARELY, max_grad_norm=0.1))
     quiet = events[events.index("gradient 2") : events.index("gradient 6")]
     assert quiet == [event for step in range(2, 6) for event in (f"gradient {step}", "read", f"update {step}")]
 
 
 def with_nan_in(steps, engine, config, observer=None):
-    accumulate = Run.take_gradient
+    accumulate = TrainingRun.take_gradient
 
     def spoilt(run, step, tokens):
         loss = run._loss
         with mock.patch.object(run, "_loss", lambda rows: loss(rows) * (torch.nan if step in steps else 1)):
             return accumulate(run, step, tokens)
 
-    with mock.patch.object(Run, "take_gradient", spoilt):
+    with mock.patch.object(TrainingRun, "take_gradient", spoilt):
         return train_under(engine, config, observer)
 
 

@@ -9,7 +9,7 @@ import pytest
 from markdown_it import MarkdownIt
 
 from sharded_sf.study.report import as_text, write_report
-from sharded_sf.study.results import Outcome, Result
+from sharded_sf.study.results import RunResult, VariantOutcome
 from tests.study.support import ADAMW, SCHEDULE_FREE, report_of, table, tiny_study
 
 MARKDOWN = MarkdownIt("commonmark").enable(["table", "strikethrough"])
@@ -26,12 +26,12 @@ def result(folder, losses, lr=0.1, seed=0, seconds=None):
         for n, (loss, time) in enumerate(zip(losses, seconds or [1] * len(losses), strict=True), 1)
     ]
     (folder / "metrics.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
-    return Result(folder, lr, seed, losses[-1], None if losses[-1] else "the run diverged")
+    return RunResult(folder, lr, seed, losses[-1], None if losses[-1] else "the run diverged")
 
 
 def reported(study, runs):
     Path(study.output_dir).mkdir()
-    outcomes = [Outcome(variant, *each) for variant, each in zip(study.variants, runs, strict=True)]
+    outcomes = [VariantOutcome(variant, *each) for variant, each in zip(study.variants, runs, strict=True)]
     write_report(study, outcomes, CONDITIONS)
     return report_of(study)
 
@@ -107,6 +107,6 @@ def test_a_run_that_blew_up_below_its_initial_loss_has_diverged(tmp_path, final,
     (tmp_path / "metrics.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
     saved = {"optimizer": {"lr": 1}, "seed": 0, "val_loss": final, "divergence": None}
     (tmp_path / "result.json").write_text(json.dumps(saved))
-    found = Result.read(tmp_path, vocabulary_size=128)
+    found = RunResult.read(tmp_path, vocabulary_size=128)
     assert found.val_loss == (None if cause else final)
     assert cause in found.divergence if cause else found.divergence is None

@@ -6,13 +6,13 @@ from sharded_sf.checkpoint.importers.adapter import find_adapter
 from sharded_sf.checkpoint.importers.dcp import read_dcp
 from sharded_sf.checkpoint.importers.folders import read_folder, weights_alone
 from sharded_sf.checkpoint.importers.pickles import TorchFiles
-from sharded_sf.checkpoint.importers.run import Run
+from sharded_sf.checkpoint.importers.run import ImportedRun
 from sharded_sf.checkpoint.importers.state_dicts import run_from
 from sharded_sf.checkpoint.importers.translate import translate
 from sharded_sf.checkpoint.importers.zero import find_zero_folder, read_zero
 from sharded_sf.format.convert import DEFAULT_SHARD_SIZE, write_consolidated
 from sharded_sf.format.disk import check_destination
-from sharded_sf.format.errors import CheckpointError, about
+from sharded_sf.format.errors import CheckpointError, naming_errors
 from sharded_sf.format.layouts import parse_size
 from sharded_sf.format.manifest import MANIFEST, StrPath
 
@@ -57,7 +57,7 @@ def import_checkpoint(
     write_consolidated(contents, folder, max_bytes, "import")
 
 
-def _read_run(source: Path, names: list[str] | None) -> Run:
+def _read_run(source: Path, names: list[str] | None) -> ImportedRun:
     if (source / MANIFEST).exists():
         raise CheckpointError(f"{source} is a sharded_sf checkpoint already")
     if (source / ".metadata").exists() or any(source.glob("*.distcp")):
@@ -76,7 +76,7 @@ def _read_run(source: Path, names: list[str] | None) -> Run:
 
 
 def _read_names(path: Path) -> list[str]:
-    with about(path):
+    with naming_errors(path):
         try:
             return path.read_text("utf-8-sig").split()
         except UnicodeDecodeError:

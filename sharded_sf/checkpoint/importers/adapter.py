@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from sharded_sf.checkpoint.importers.pickles import DiskTensor
-from sharded_sf.checkpoint.importers.run import Run, SavedTensor, Scattered, restore_ties
+from sharded_sf.checkpoint.importers.run import ImportedRun, SavedTensor, ScatteredTensor, restore_ties
 from sharded_sf.checkpoint.importers.weight_files import read_weight_files
 from sharded_sf.format.adapter import PEFT_PREFIX, AdapterRecord
 from sharded_sf.format.errors import CheckpointError, some_of
@@ -28,12 +28,12 @@ class StoredAdapter:
         name_of = self._names_by_key(names)
         return {name_of.get(key, key): tensor for key, tensor in self.tensors.items()}
 
-    def add_to(self, run: Run) -> None:
+    def add_to(self, run: ImportedRun) -> None:
         """Record the adapter in the run, with those of its tensors that the run lacks, such as saved embeddings."""
         name_of = self._names_by_key(alias for name, tensor in run.tensors.items() for alias in (name, *tensor.ties))
         for key, tensor in self.tensors.items():
             if key not in name_of:
-                name_of[key], run.tensors[key] = key, SavedTensor(Scattered.of(tensor), tensor.dtype)
+                name_of[key], run.tensors[key] = key, SavedTensor(ScatteredTensor.of(tensor), tensor.dtype)
         restore_ties(run.tensors)
         record = AdapterRecord(self.config, name_of, has_base_weights=False)
         halves = (key.replace(".lora_B.", ".lora_A.") for key in name_of if key.endswith(".lora_B.weight"))

@@ -4,15 +4,15 @@ from pathlib import Path
 from typing import Any
 
 from sharded_sf.checkpoint.importers.pickles import DiskTensor, TorchFiles, unpickle
-from sharded_sf.checkpoint.importers.run import Run, Scattered, restore_ties
+from sharded_sf.checkpoint.importers.run import ImportedRun, ScatteredTensor, restore_ties
 from sharded_sf.checkpoint.importers.state_dicts import run_from
-from sharded_sf.format.errors import CheckpointError, about, expect_count, expect_shape
+from sharded_sf.format.errors import CheckpointError, expect_count, expect_shape, naming_errors
 from sharded_sf.format.manifest import expect_file_name, open_regular
 from sharded_sf.pieces import Piece
 
 
-def read_dcp(folder: Path, names: list[str] | None) -> Run:
-    with about(folder / ".metadata"), open_regular(folder / ".metadata") as file:
+def read_dcp(folder: Path, names: list[str] | None) -> ImportedRun:
+    with naming_errors(folder / ".metadata"), open_regular(folder / ".metadata") as file:
         metadata = unpickle(file).state
     files, items, writers = TorchFiles(), {}, set()
     for index, place in metadata["storage_data"].items():
@@ -30,7 +30,7 @@ def read_dcp(folder: Path, names: list[str] | None) -> Run:
         node = tree
         for branch in branches:
             node = node.setdefault(branch, {})
-        with about(f"{folder / '.metadata'}: {key}"):
+        with naming_errors(f"{folder / '.metadata'}: {key}"):
             node[leaf] = _value(key, getattr(description, "state", None), items)
     run = run_from(_with_lists(tree), folder, names)
     run.ranks = len(writers)
@@ -49,7 +49,7 @@ def _value(key: str, description: dict[str, Any] | None, items: dict[Any, Any]) 
             if not isinstance(tensor, DiskTensor) or tensor.shape != piece.size:
                 raise CheckpointError("a chunk is not stored as described")
             found.append((piece.simplified(), tensor))
-    return Scattered(shape, description["properties"].state[0], tuple(found))
+    return ScatteredTensor(shape, description["properties"].state[0], tuple(found))
 
 
 def _with_lists(node: Any) -> Any:

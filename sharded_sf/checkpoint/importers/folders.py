@@ -6,7 +6,7 @@ from typing import Any
 
 from sharded_sf.checkpoint.importers.adapter import StoredAdapter, find_adapter
 from sharded_sf.checkpoint.importers.pickles import TorchFiles
-from sharded_sf.checkpoint.importers.run import Run, StoredModel, own_names
+from sharded_sf.checkpoint.importers.run import ImportedRun, StoredModel, own_names
 from sharded_sf.checkpoint.importers.state_dicts import (
     MODEL_KEYS,
     has_optimizer,
@@ -15,13 +15,13 @@ from sharded_sf.checkpoint.importers.state_dicts import (
     run_from,
 )
 from sharded_sf.checkpoint.importers.weight_files import read_weight_files
-from sharded_sf.format.convert import Contents
-from sharded_sf.format.errors import CheckpointError, about, some_of
+from sharded_sf.format.convert import CheckpointContents
+from sharded_sf.format.errors import CheckpointError, naming_errors, some_of
 from sharded_sf.format.manifest import Manifest, TensorInfo
 from sharded_sf.format.model_folder import refuse_quantized, transformers_config, weight_files
 
 
-def read_folder(folder: Path, names: list[str] | None) -> Run:
+def read_folder(folder: Path, names: list[str] | None) -> ImportedRun:
     """Read the run in a folder. If that holds a model and no optimizer, the run has no groups."""
     files, model_paths = TorchFiles(), weight_files(folder)
     others = (path for path in sorted(folder.iterdir()) if path.suffix in (".pt", ".pth", ".bin"))
@@ -40,17 +40,17 @@ def read_folder(folder: Path, names: list[str] | None) -> Run:
         raise CheckpointError(f"{folder}: the optimizer's parameters were named, but there is no optimizer's state")
     tensors = model_tensors(_read_model(folder, model_paths, from_a_run=False))
     logging.getLogger(__name__).warning("%s has no optimizer state, so the weights alone are imported", folder)
-    return Run(tensors, groups=[])
+    return ImportedRun(tensors, groups=[])
 
 
-def weights_alone(run: Run) -> Contents:
+def weights_alone(run: ImportedRun) -> CheckpointContents:
     """Describe a run that has not begun: the optimizer that loads it starts afresh, with its own hyperparameters."""
     tensors = {
         name: TensorInfo(tensor.kind, tensor.weight.shape, tensor.dtype, {"weight": tensor.dtype}, tensor.ties)
         for name, tensor in run.tensors.items()
     }
     manifest = Manifest(optimizer="RefinedSFAdamW", storage="full", groups=[], tensors=tensors)
-    return Contents(manifest, lambda slot, piece: run.tensors[piece.name].weight.read(piece), {})
+    return CheckpointContents(manifest, lambda slot, piece: run.tensors[piece.name].weight.read(piece), {})
 
 
 def _is_pretrained_weights(path: Path) -> bool:
@@ -62,7 +62,7 @@ def _read_model(folder: Path, paths: list[Path], *, from_a_run: bool) -> StoredM
     if config := transformers_config(folder):
         from sharded_sf.checkpoint.importers.pretrained_model import with_live_names
 
-        with about(folder):
+        with naming_errors(folder):
             refuse_quantized(config)
             bare = {name: stored[saved_name] for saved_name, name in own_names(stored).items()}
             if model := with_live_names(folder, config, bare, from_a_run=from_a_run):
@@ -70,10 +70,10 @@ def _read_model(folder: Path, paths: list[Path], *, from_a_run: bool) -> StoredM
     return StoredModel(stored, in_order=[path.suffix for path in paths] == [".bin"])
 
 
-def _run_of_adapter(folder: Path, tree: dict[str, Any], adapter: StoredAdapter, names: list[str] | None) -> Run:
+def _run_of_adapter(folder: Path, tree: dict[str, Any], adapter: StoredAdapter, names: list[str] | None) -> ImportedRun:
     if not has_optimizer(tree):
         raise CheckpointError(f"{folder} is a peft adapter with no optimizer state; load_weights takes it as it is")
-    with about(folder):
+    with naming_errors(folder):
         trained = own_names(names or recorded_names(tree) or ()).values()
     run = run_from(tree, folder, names, StoredModel(adapter.under(trained), in_order=False))
     adapter.add_to(run)

@@ -16,7 +16,7 @@ import numpy as np
 
 from sharded_sf.format.arrays import numpy_dtype
 from sharded_sf.format.dtypes import DTYPES
-from sharded_sf.format.errors import CheckpointError, about, expect_choice, expect_count, expect_shape
+from sharded_sf.format.errors import CheckpointError, expect_choice, expect_count, expect_shape, naming_errors
 from sharded_sf.format.manifest import open_regular
 from sharded_sf.format.parallel import JOB_BYTES, for_each, progress_bar
 
@@ -64,7 +64,7 @@ class DiskTensor(NamedTuple):
         dtype = numpy_dtype(self.dtype)
         if start == stop:
             return np.empty(0, dtype)
-        with about(self.path):
+        with naming_errors(self.path):
             mapped = np.memmap(self.path, dtype, "r", self.at, (self.reach,))
         tensor = np.ndarray(self.shape, dtype, mapped, 0, [s * mapped.itemsize for s in self.strides])
         return tensor.reshape(-1)[start:stop].copy() if tensor.flags.c_contiguous else tensor.flat[start:stop]
@@ -85,7 +85,7 @@ class StandIn:
     __setitem__ = append = extend = __init__
 
 
-class _Member(NamedTuple):
+class _ZipMember(NamedTuple):
     """A file in a zip archive."""
 
     path: Path
@@ -94,13 +94,13 @@ class _Member(NamedTuple):
     crc: int
 
 
-class _Storage(NamedTuple):
-    member: _Member
+class _PickledStorage(NamedTuple):
+    member: _ZipMember
     dtype: str
 
 
 class _Unpickler(pickle.Unpickler):
-    def __init__(self, file: BinaryIO, members: dict[str, _Member]) -> None:
+    def __init__(self, file: BinaryIO, members: dict[str, _ZipMember]) -> None:
         super().__init__(file)
         self.members = members
 
@@ -111,12 +111,12 @@ class _Unpickler(pickle.Unpickler):
         known = _KNOWN.get(f"{module}.{name}")
         return partial(known) if known else type("StandIn", (StandIn,), {})
 
-    def persistent_load(self, identifier: Any) -> _Storage:
+    def persistent_load(self, identifier: Any) -> _PickledStorage:
         _, dtype, key, *_ = identifier
-        return _Storage(self.members[f"data/{key}"], expect_choice(dtype, DTYPES, "a tensor's dtype"))
+        return _PickledStorage(self.members[f"data/{key}"], expect_choice(dtype, DTYPES, "a tensor's dtype"))
 
 
-def _rebuild_tensor(storage: _Storage, offset: int, shape: Any, strides: Any, *rest: Any) -> DiskTensor:
+def _rebuild_tensor(storage: _PickledStorage, offset: int, shape: Any, strides: Any, *rest: Any) -> DiskTensor:
     member, dtype = storage
     if len(rest) > 2 and isinstance(rest[2], str):  # newer types come in an untyped storage
         dtype = rest[2]
@@ -141,7 +141,7 @@ _KNOWN: dict[str, Callable[..., Any]] = {
 }
 
 
-def unpickle(file: BinaryIO, members: dict[str, _Member] | None = None) -> Any:
+def unpickle(file: BinaryIO, members: dict[str, _ZipMember] | None = None) -> Any:
     try:
         return _Unpickler(file, members or {}).load()
     except CheckpointError:
@@ -150,7 +150,7 @@ def unpickle(file: BinaryIO, members: dict[str, _Member] | None = None) -> Any:
         raise CheckpointError(f"the pickle is damaged: {error!r}") from error
 
 
-class _Window(io.RawIOBase):
+class _FileSlice(io.RawIOBase):
     """A part of a file as a file of its own: DCP writes many archives end to end."""
 
     def __init__(self, file: BinaryIO, start: int, size: int) -> None:
@@ -172,12 +172,12 @@ class TorchFiles:
     """Loads archives, and then checks the CRC of everything in them in one parallel pass."""
 
     def __init__(self) -> None:
-        self._members: list[_Member] = []
+        self._members: list[_ZipMember] = []
 
     def load(self, path: Path, start: int = 0, size: int | None = None) -> Any:
-        with about(path), open_regular(path) as file:
+        with naming_errors(path), open_regular(path) as file:
             left = path.stat().st_size - start
-            window = _Window(file, start, left if size is None else min(size, left))
+            window = _FileSlice(file, start, left if size is None else min(size, left))
             try:
                 with zipfile.ZipFile(window) as archive:
                     members = {i.filename.partition("/")[2]: _locate(path, window, i) for i in archive.infolist()}
@@ -198,9 +198,9 @@ class TorchFiles:
             return unpickle(io.BytesIO(pickled), members)
 
     def check(self) -> None:
-        def check_member(member: _Member) -> None:
+        def check_member(member: _ZipMember) -> None:
             crc = 0
-            with about(member.path), member.path.open("rb") as file:
+            with naming_errors(member.path), member.path.open("rb") as file:
                 file.seek(member.at)
                 for done in range(0, member.size, JOB_BYTES):
                     crc = zlib.crc32(data := file.read(min(JOB_BYTES, member.size - done)), crc)
@@ -212,7 +212,7 @@ class TorchFiles:
             for_each(check_member, self._members)
 
 
-def _locate(path: Path, window: _Window, info: zipfile.ZipInfo) -> _Member:
+def _locate(path: Path, window: _FileSlice, info: zipfile.ZipInfo) -> _ZipMember:
     if info.compress_type != zipfile.ZIP_STORED:
         raise zipfile.BadZipFile("it is compressed")
     window.seek(info.header_offset)
@@ -220,4 +220,4 @@ def _locate(path: Path, window: _Window, info: zipfile.ZipInfo) -> _Member:
     at = window.position + name_length + extra_length
     if at + info.file_size > window.size:
         raise zipfile.BadZipFile("it is cut short")
-    return _Member(path, window.start + at, info.file_size, info.CRC)
+    return _ZipMember(path, window.start + at, info.file_size, info.CRC)

@@ -13,7 +13,7 @@ import transformers
 
 from sharded_sf.checkpoint import pretrained
 from sharded_sf.checkpoint.importers.pickles import DiskTensor
-from sharded_sf.checkpoint.importers.run import Scattered, StoredModel
+from sharded_sf.checkpoint.importers.run import ScatteredTensor, StoredModel
 from sharded_sf.checkpoint.live import dtype_name, to_numpy, to_torch
 from sharded_sf.format.errors import CheckpointError, some_of
 from sharded_sf.kernels.ranges import read_range
@@ -22,7 +22,7 @@ from sharded_sf.kernels.ranges import read_range
 class _ConvertedTensor:
     """A converted tensor, to be read as one on disk is."""
 
-    def __init__(self, converted: pretrained.Converted) -> None:
+    def __init__(self, converted: pretrained.DerivedTensor) -> None:
         self.shape, self.dtype, self._compute = converted.shape, dtype_name(converted.dtype), converted.compute
 
     def read(self, start: int, stop: int) -> np.ndarray:
@@ -48,13 +48,13 @@ def with_live_names(
     shapes = {name: torch.empty(t.shape, dtype=getattr(torch, t.dtype), device="meta") for name, t in stored.items()}
     sources, unused = pretrained.correspond(model, shapes, fetch)
     found = {
-        name: Scattered.of(stored[source] if isinstance(source, str) else _ConvertedTensor(source))
+        name: ScatteredTensor.of(stored[source] if isinstance(source, str) else _ConvertedTensor(source))
         for name, source in sources.items()
     }
     found = _with_ties(found, own)
     tensors = {name: found[name] for name in own if name in found} | found
     if from_a_run:
-        tensors |= {name: Scattered.of(stored[name]) for name in unused}
+        tensors |= {name: ScatteredTensor.of(stored[name]) for name in unused}
     else:
         _check_complete(tensors, own)
         pretrained.warn_of_unused(folder, model, unused)
@@ -71,7 +71,7 @@ def _model_class(config: dict[str, Any]) -> Any:
     return None
 
 
-def _with_ties(found: dict[str, Scattered], own: dict[str, torch.Tensor]) -> dict[str, Scattered]:
+def _with_ties(found: dict[str, ScatteredTensor], own: dict[str, torch.Tensor]) -> dict[str, ScatteredTensor]:
     """`save_pretrained` keeps a tied weight under one of its names."""
     aliases = defaultdict(list)
     for name, tensor in own.items():
@@ -79,7 +79,7 @@ def _with_ties(found: dict[str, Scattered], own: dict[str, torch.Tensor]) -> dic
     return {alias: found[name] for name in found.keys() & own.keys() for alias in aliases[id(own[name])]} | found
 
 
-def _check_complete(tensors: dict[str, Scattered], own: dict[str, torch.Tensor]) -> None:
+def _check_complete(tensors: dict[str, ScatteredTensor], own: dict[str, torch.Tensor]) -> None:
     if missing := [name for name in own if name not in tensors]:
         raise CheckpointError(f"it lacks {some_of(missing)}, which from_pretrained would initialise at random")
     if other := [name for name, tensor in own.items() if tensors[name].shape != tuple(tensor.shape)]:

@@ -1,6 +1,5 @@
 """A saved run in terms that no longer depend on the format that it came in."""
 
-import re
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -10,13 +9,14 @@ from typing import Any, NamedTuple, Protocol, Self
 import numpy as np
 
 from sharded_sf.checkpoint.importers.pickles import DiskTensor
+from sharded_sf.foreign_names import WRAPPED_MODULE
 from sharded_sf.format.arrays import copy_overlap, empty
 from sharded_sf.format.errors import CheckpointError
 from sharded_sf.format.parallel import JOB_BYTES, parts
 from sharded_sf.pieces import Piece
 
 
-class Stored(Protocol):
+class LazyTensor(Protocol):
     """A tensor whose elements are read on demand: from a file, or from a conversion of what is in files."""
 
     @property
@@ -29,12 +29,12 @@ class Stored(Protocol):
 
 
 @dataclass(frozen=True)
-class Scattered:
-    """A tensor whose pieces lie in files. Each `Stored` holds its piece's elements in order."""
+class ScatteredTensor:
+    """A tensor whose pieces lie in files. Each `LazyTensor` holds its piece's elements in order."""
 
     shape: tuple[int, ...]
     dtype: str
-    parts: tuple[tuple[Piece, Stored], ...]
+    parts: tuple[tuple[Piece, LazyTensor], ...]
 
     def __post_init__(self) -> None:
         fits = all(piece.numel == prod(disk.shape) and disk.dtype == self.dtype for piece, disk in self.parts)
@@ -42,7 +42,7 @@ class Scattered:
             raise CheckpointError(f"the saved parts do not make up a tensor of shape {self.shape}")
 
     @classmethod
-    def of(cls, tensor: Stored) -> Self:
+    def of(cls, tensor: LazyTensor) -> Self:
         return cls(tensor.shape, tensor.dtype, ((Piece.whole("", tensor.shape), tensor),))
 
     @property
@@ -71,7 +71,7 @@ class StoredModel(NamedTuple):
 
 @dataclass
 class SavedTensor:
-    weight: Scattered  # the master, where there is one
+    weight: ScatteredTensor  # the master, where there is one
     dtype: str  # in the model
     kind: str = "frozen"
     ties: list[str] = field(default_factory=list)
@@ -80,7 +80,7 @@ class SavedTensor:
 
 
 @dataclass
-class Run:
+class ImportedRun:
     tensors: dict[str, SavedTensor]
     groups: list[dict[str, Any]]
     ranks: int = 1
@@ -108,7 +108,7 @@ def restore_ties(tensors: dict[str, SavedTensor]) -> None:
                 break
 
 
-def _same_and_not_constant(a: Scattered, b: Scattered) -> bool:
+def _same_and_not_constant(a: ScatteredTensor, b: ScatteredTensor) -> bool:
     varies = False
     for piece in parts(a.whole, JOB_BYTES // 8):
         values = a.read(piece)
@@ -118,37 +118,39 @@ def _same_and_not_constant(a: Scattered, b: Scattered) -> bool:
     return varies
 
 
-def plain(value: Any) -> Any:
+def to_json_value(value: Any) -> Any:
     """A value from a pickle as JSON, with a tensor of one element as a number; TypeError if it is not."""
     if isinstance(value, DiskTensor):
-        value = Scattered.of(value)
-    if isinstance(value, Scattered) and value.whole.numel == 1 and value.dtype != "complex64":
+        value = ScatteredTensor.of(value)
+    if isinstance(value, ScatteredTensor) and value.whole.numel == 1 and value.dtype != "complex64":
         return value.read(value.whole).item()
     if isinstance(value, list | tuple):
-        return [plain(item) for item in value]
+        return [to_json_value(item) for item in value]
     if isinstance(value, dict) and all(isinstance(key, str) for key in value):
-        return {key: plain(item) for key, item in value.items()}
+        return {key: to_json_value(item) for key, item in value.items()}
     if value is None or isinstance(value, int | float | str):
         return value
     raise TypeError(f"a {type(value).__name__} stands where a plain value should")
 
 
-def plain_items(items: dict[Any, Any]) -> dict[str, Any]:
+def json_items(items: dict[Any, Any]) -> dict[str, Any]:
     """The items that are JSON, such as a step count; not a generator's state, an object, or a dict keyed by numbers."""
     kept: dict[str, Any] = {}
     for key, value in items.items():
         with suppress(TypeError):
-            kept |= plain({key: value})
+            kept |= to_json_value({key: value})
     return kept
 
 
 def hyperparameters(group: dict[str, Any]) -> dict[str, Any]:
-    return plain_items({key: value for key, value in group.items() if key not in ("params", "param_names")})
+    return json_items({key: value for key, value in group.items() if key not in ("params", "param_names")})
 
 
 def without_wrappers(name: str) -> str:
     """A tensor's name without what torch.compile, activation checkpointing and FSDP1 put into it."""
-    return re.sub(r"(?<![^.])(?:_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.", "", name)
+    wrappers = set(WRAPPED_MODULE.values()) - {"module"}  # which may be a child of the model's own
+    *path, last = name.split(".")
+    return ".".join([*(part for part in path if part not in wrappers), last])
 
 
 def own_names(names: Iterable[str]) -> dict[str, str]:

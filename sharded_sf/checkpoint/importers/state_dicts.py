@@ -6,16 +6,16 @@ from typing import Any
 
 from sharded_sf.checkpoint.importers.pickles import DiskTensor, StandIn
 from sharded_sf.checkpoint.importers.run import (
-    Run,
+    ImportedRun,
     SavedTensor,
-    Scattered,
+    ScatteredTensor,
     StoredModel,
     hyperparameters,
+    json_items,
     own_names,
-    plain_items,
 )
 from sharded_sf.format.dtypes import WEIGHT_DTYPES
-from sharded_sf.format.errors import CheckpointError, about, some_of
+from sharded_sf.format.errors import CheckpointError, naming_errors, some_of
 
 Shape = tuple[int, ...]
 
@@ -24,9 +24,9 @@ _ASK_FOR_NAMES = "list the optimizer's parameters in order, one a line, in a fil
 _NORM_BUFFERS = ("running_mean", "running_var", "num_batches_tracked")
 
 
-def run_from(tree: Any, source: Path, names: list[str] | None, model: StoredModel | None = None) -> Run:
+def run_from(tree: Any, source: Path, names: list[str] | None, model: StoredModel | None = None) -> ImportedRun:
     """Find the optimizer's state dict in what was saved, whatever its key, and the model's unless that is given."""
-    with about(source):
+    with naming_errors(source):
         optimizer = _find_optimizer(tree)
         model = model or StoredModel(_find(tree, _is_model, "a model's state dict of plain tensors", MODEL_KEYS))
         tensors = model_tensors(model)
@@ -50,7 +50,7 @@ def run_from(tree: Any, source: Path, names: list[str] | None, model: StoredMode
             tensor.kind, tensor.group, tensor.state = "trainable", group, states.get(key, {})
     items = tree.items() if isinstance(tree, dict) else ()
     others = {key: value for key, value in items if value is not model.tensors and value is not optimizer}
-    return Run(tensors, [hyperparameters(group) for group in groups], extra=plain_items(others))
+    return ImportedRun(tensors, [hyperparameters(group) for group in groups], extra=json_items(others))
 
 
 def has_optimizer(tree: Any) -> bool:
@@ -67,7 +67,7 @@ def _find_optimizer(tree: Any) -> dict[str, Any]:
 
 
 def _scattered(value: Any) -> Any:
-    return Scattered.of(value) if isinstance(value, DiskTensor) else value
+    return ScatteredTensor.of(value) if isinstance(value, DiskTensor) else value
 
 
 def _is_optimizer(node: dict[Any, Any]) -> bool:
@@ -76,7 +76,7 @@ def _is_optimizer(node: dict[Any, Any]) -> bool:
 
 def _is_model(node: dict[Any, Any]) -> bool:
     values = [value for key, value in node.items() if not str(key).endswith("_extra_state")]
-    return bool(values) and all(isinstance(value, DiskTensor | Scattered) for value in values)
+    return bool(values) and all(isinstance(value, DiskTensor | ScatteredTensor) for value in values)
 
 
 def _find_all(tree: Any, matches: Callable[[Any], bool]) -> dict[tuple[str, ...], Any]:
@@ -104,9 +104,11 @@ def _find(tree: Any, matches: Callable[[Any], bool], what: str, usual_keys: tupl
 
 def model_tensors(model: StoredModel) -> dict[str, SavedTensor]:
     tensors: dict[str, SavedTensor] = {}
-    first_with: dict[Scattered, SavedTensor] = {}
+    first_with: dict[ScatteredTensor, SavedTensor] = {}
     for saved_name, name in own_names(model.tensors).items():
-        if name.endswith("_extra_state") or not isinstance(weight := _scattered(model.tensors[saved_name]), Scattered):
+        if name.endswith("_extra_state") or not isinstance(
+            weight := _scattered(model.tensors[saved_name]), ScatteredTensor
+        ):
             continue
         if weight.whole.numel and weight in first_with:
             first_with[weight].ties.append(name)
@@ -148,7 +150,7 @@ def _names_by_shape(
 
 
 def _shape_of(state: dict[str, Any]) -> Shape | None:
-    return max((value.shape for value in state.values() if isinstance(value, Scattered)), key=len, default=None)
+    return max((value.shape for value in state.values() if isinstance(value, ScatteredTensor)), key=len, default=None)
 
 
 def _first_fit(shapes: list[Shape | None], candidates: Iterable[tuple[str, Shape]]) -> list[str]:

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import ml_dtypes
 import numpy as np
 
-from sharded_sf.checkpoint.importers.run import Run, SavedTensor, Scattered, plain
+from sharded_sf.checkpoint.importers.run import ImportedRun, SavedTensor, ScatteredTensor, to_json_value
 from sharded_sf.format.arrays import read_model
-from sharded_sf.format.convert import Contents
-from sharded_sf.format.errors import CheckpointError, about, some_of
+from sharded_sf.format.convert import CheckpointContents
+from sharded_sf.format.errors import CheckpointError, naming_errors, some_of
 from sharded_sf.format.manifest import LIVE_GROUP_KEYS, Manifest, TensorInfo
 from sharded_sf.format.parallel import JOB_BYTES, for_each, parts
 from sharded_sf.pieces import Piece
@@ -23,15 +23,15 @@ Group = dict[str, Any]
 _SCHEDULEFREE_BOOKKEEPING = ("k", "weight_sum", "lr_max", "scheduled_lr", "foreach")
 
 
-class Slot(NamedTuple):
+class ImportedSlot(NamedTuple):
     dtype: str
     read: Callable[[Piece], np.ndarray]
 
 
-State = tuple[dict[str, Slot], Counters]
+State = tuple[dict[str, ImportedSlot], Counters]
 
 
-def translate(run: Run) -> Contents:
+def translate(run: ImportedRun) -> CheckpointContents:
     first = run.groups[0]
     if {"decoupling_c", "storage"} <= first.keys():
         if any("method" in group or group["storage"] != first["storage"] for group in run.groups):
@@ -47,9 +47,9 @@ def translate(run: Run) -> Contents:
 
     tensors, slots = {}, {}
     for name, tensor in run.tensors.items():
-        slots[name], counters = {"weight": Slot(tensor.weight.dtype, tensor.weight.read)}, {}
+        slots[name], counters = {"weight": ImportedSlot(tensor.weight.dtype, tensor.weight.read)}, {}
         if tensor.state and tensor.group is not None:
-            with about(name):
+            with naming_errors(name):
                 state, progress = translate_state(tensor, run.groups[tensor.group])
             if progress.step:  # before the first step, the weight is all there is
                 slots[name], counters = state, progress._asdict()
@@ -66,7 +66,7 @@ def translate(run: Run) -> Contents:
         extra=run.extra,
         tensors=tensors,
     )
-    contents = Contents(manifest, lambda slot, piece: slots[piece.name][slot].read(piece), {})
+    contents = CheckpointContents(manifest, lambda slot, piece: slots[piece.name][slot].read(piece), {})
     if translate_state is _our_state:
         _check_weights(run, contents)
     return contents
@@ -79,15 +79,15 @@ def _unknown(what: str, keys: dict[str, Any]) -> CheckpointError:
     )
 
 
-def _state(tensor: SavedTensor, key: str) -> Scattered:
+def _state(tensor: SavedTensor, key: str) -> ScatteredTensor:
     if (values := tensor.state[key]).shape != tensor.weight.shape:
         raise CheckpointError(f"has the shape {tensor.weight.shape}, but its {key} has {values.shape}")
     return values
 
 
-def _widened(values: Scattered, tensor: SavedTensor) -> Slot:
+def _widened(values: ScatteredTensor, tensor: SavedTensor) -> ImportedSlot:
     dtype = "float64" if tensor.weight.dtype == "float64" else "float32"
-    return Slot(dtype, lambda piece: values.read(piece).astype(dtype, copy=False))
+    return ImportedSlot(dtype, lambda piece: values.read(piece).astype(dtype, copy=False))
 
 
 def _our_group(group: Group) -> Group:
@@ -97,11 +97,11 @@ def _our_group(group: Group) -> Group:
 def _our_state(tensor: SavedTensor, group: Group) -> State:
     names = [slot.name for slot in (*POINT_SLOTS[group["storage"]], *ADAM.slots)]
     stored = {key: _state(tensor, key) for key in names if key in tensor.state}
-    counters = Counters(*(plain(tensor.state[key]) for key in Counters._fields))
-    return {key: Slot(values.dtype, values.read) for key, values in stored.items()}, counters
+    counters = Counters(*(to_json_value(tensor.state[key]) for key in Counters._fields))
+    return {key: ImportedSlot(values.dtype, values.read) for key, values in stored.items()}, counters
 
 
-def _check_weights(run: Run, contents: Contents) -> None:
+def _check_weights(run: ImportedRun, contents: CheckpointContents) -> None:
     """Our state says what the weights are, in either mode. If they differ, two saves were mixed."""
 
     def check(piece: Piece) -> None:
@@ -144,7 +144,7 @@ def _schedulefree_state(tensor: SavedTensor, group: Group) -> State:
     if "x" not in slots:
         if group["train_mode"] and not beta1:
             raise CheckpointError("x cannot be recovered from y and z where beta1 is 0")
-        slots["x"] = Slot(weight.dtype, x_from_y) if group["train_mode"] else weight
+        slots["x"] = ImportedSlot(weight.dtype, x_from_y) if group["train_mode"] else weight
     return slots, Counters(group["k"], group["k"], float(group["weight_sum"]), beta1)
 
 
@@ -163,6 +163,6 @@ def _adamw_state(tensor: SavedTensor, group: Group) -> State:
     if tensor.state.keys() - {"step", "max_exp_avg_sq"} != {"exp_avg", "exp_avg_sq"}:
         raise _unknown("state", tensor.state)
     weight = _widened(tensor.weight, tensor)
-    step = plain(tensor.state["step"]) if "step" in tensor.state else group["step"]  # apex counts by group
+    step = to_json_value(tensor.state["step"]) if "step" in tensor.state else group["step"]  # apex counts by group
     slots = {"z": weight, "x": weight, "v": _widened(_state(tensor, "exp_avg_sq"), tensor)}
     return slots, Counters(step=int(step), beta1=group["betas"][0])

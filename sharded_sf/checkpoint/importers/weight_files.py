@@ -6,7 +6,7 @@ from pathlib import Path
 
 from sharded_sf.checkpoint.importers.pickles import DiskTensor, TorchFiles
 from sharded_sf.format.dtypes import DTYPES
-from sharded_sf.format.errors import CheckpointError, about, expect_choice, expect_count, expect_shape
+from sharded_sf.format.errors import CheckpointError, expect_choice, expect_count, expect_shape, naming_errors
 from sharded_sf.format.header import MAX_HEADER_BYTES
 from sharded_sf.format.manifest import open_regular, parse_json
 
@@ -23,7 +23,7 @@ def read_weight_files(paths: list[Path]) -> dict[str, DiskTensor]:
                 raise CheckpointError(f"{path} is damaged, or in torch's format before 1.6, which load_weights reads")
             tensors |= {name: value for name, value in files.load(path).items() if isinstance(value, DiskTensor)}
         else:
-            with about(path):
+            with naming_errors(path):
                 tensors |= _read_safetensors(path)
     files.check()
     return tensors

@@ -10,26 +10,25 @@ from typing import Any, NamedTuple
 from sharded_sf.checkpoint.importers.adapter import StoredAdapter
 from sharded_sf.checkpoint.importers.pickles import DiskTensor, TorchFiles
 from sharded_sf.checkpoint.importers.run import (
-    Run,
+    ImportedRun,
     SavedTensor,
-    Scattered,
+    ScatteredTensor,
     hyperparameters,
-    plain,
-    plain_items,
+    json_items,
+    to_json_value,
     without_wrappers,
 )
+from sharded_sf.foreign_names import DEEPSPEED_LOSS_SCALE, DEEPSPEED_PROGRESS
 from sharded_sf.format.adapter import is_of_peft_model
-from sharded_sf.format.errors import CheckpointError, about, some_of
+from sharded_sf.format.errors import CheckpointError, naming_errors, some_of
 from sharded_sf.format.manifest import expect_file_name
 from sharded_sf.format.model_folder import ADAPTER_CONFIG
 from sharded_sf.pieces import Piece
 
-_ENGINE_COUNTERS = ("global_steps", "global_samples", "skipped_steps")
-_SCALER_COUNTERS = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
 # The rest of the model file's keys are the user's `client_state`.
 _DEEPSPEED_KEYS = re.compile(
     r"module|optimizer|buffer_names|(frozen_)?param_.*|shared_params|data_sampler|random_ltd"
-    r"|ds_.*|.*_world_size|.*checkpoint.*|" + "|".join(_ENGINE_COUNTERS)
+    r"|ds_.*|.*_world_size|.*checkpoint.*|" + "|".join(DEEPSPEED_PROGRESS)
 )
 
 
@@ -51,7 +50,7 @@ class _Fragment(NamedTuple):
 def find_zero_folder(source: Path) -> Path | None:
     """The folder of one save: `source` itself, or the one that its `latest` file names."""
     if (source / "latest").is_file():
-        with about(source / "latest"):
+        with naming_errors(source / "latest"):
             return source / expect_file_name((source / "latest").read_text("utf-8-sig").strip())
     if any(source.glob("*mp_rank_*_states.pt")):
         return source
@@ -60,7 +59,7 @@ def find_zero_folder(source: Path) -> Path | None:
     return None
 
 
-def read_zero(folder: Path, adapter: StoredAdapter | None) -> Run:
+def read_zero(folder: Path, adapter: StoredAdapter | None) -> ImportedRun:
     """Read one save. `adapter` is the one that Trainer saved beside it, if any."""
     files = TorchFiles()
     paths, ranks = _load_optimizers(folder, files)
@@ -82,7 +81,7 @@ def read_zero(folder: Path, adapter: StoredAdapter | None) -> Run:
         sizes = [flat.master.numel for flat in flats]
         layout = _each_split(shapes, len(ranks)) if stage3 else _end_to_end(shapes, sizes, paddings and paddings[index])
         for name, fragments in layout:
-            with about(name):
+            with naming_errors(name):
                 tensors[name] = _trained(shapes[name], fragments, flats, model["module"].get(name))
     ties = _ties(model, tensors.keys())
     tensors |= _untrained(models, {*tensors, *ties}, stage3)
@@ -91,12 +90,12 @@ def read_zero(folder: Path, adapter: StoredAdapter | None) -> Run:
             tensors[name].ties.append(without_wrappers(tie))
 
     scaler = getattr(ranks[0].get("loss_scaler"), "state", {})
-    engine = {key: model[key] for key in _ENGINE_COUNTERS}
+    engine = {key: model[key] for key in DEEPSPEED_PROGRESS}
     if scaler.get("dynamic"):
-        engine["loss_scale"] = {key: scaler[key] for key in _SCALER_COUNTERS}
+        engine["loss_scale"] = {key: scaler[key] for key in DEEPSPEED_LOSS_SCALE}
     client_state = {k: v for k, v in model.items() if v is not None and not _DEEPSPEED_KEYS.fullmatch(k)}
     named = {without_wrappers(name): tensor for name, tensor in tensors.items()}
-    run = Run(named, groups[0], len(ranks), {"deepspeed": plain(engine)}, plain_items(client_state))
+    run = ImportedRun(named, groups[0], len(ranks), {"deepspeed": to_json_value(engine)}, json_items(client_state))
     if adapter:
         adapter.add_to(run)
     elif _excludes_frozen(model, ranks[0].get("zero_stage", 0), tensors):
@@ -148,7 +147,7 @@ def _partitions(rank: dict[str, Any]) -> list[_Partition]:
     for master, (key, group) in zip(masters, keys, strict=True):
         state = state_dict["state"].get(key, {})
         slots = {name: value for name, value in state.items() if isinstance(value, DiskTensor) and value.shape}
-        counters = {name: plain(state[name]) for name in state.keys() - slots.keys()}
+        counters = {name: to_json_value(state[name]) for name in state.keys() - slots.keys()}
         partitions.append(_Partition(master, group, slots, counters))
     return partitions
 
@@ -178,9 +177,9 @@ def _each_split(shapes: dict[str, Any], ranks: int) -> Iterator[tuple[str, list[
         at += width
 
 
-def _gather(shape: tuple[int, ...], fragments: list[_Fragment], flats: list[DiskTensor]) -> Scattered:
+def _gather(shape: tuple[int, ...], fragments: list[_Fragment], flats: list[DiskTensor]) -> ScatteredTensor:
     parts = tuple((piece, flats[rank].narrow(at, piece.numel)) for rank, at, piece in fragments)
-    return Scattered(shape, flats[0].dtype, parts)
+    return ScatteredTensor(shape, flats[0].dtype, parts)
 
 
 def _trained(
@@ -210,7 +209,7 @@ def _untrained(models: list[dict[str, Any]], done: set[str], stage3: bool) -> di
         if name in done or name.endswith("_extra_state") or not isinstance(tensor, DiskTensor):
             continue
         if name in buffers or not stage3:
-            weight = Scattered.of(tensor)
+            weight = ScatteredTensor.of(tensor)
         elif name in frozen_shapes:
             [(_, fragments)] = _each_split({name: frozen_shapes[name]}, len(models))
             weight = _gather(frozen_shapes[name], fragments, [m["frozen_param_fragments"][name] for m in models])

@@ -9,10 +9,8 @@ import torch
 from sharded_sf.engines.deepspeed import methods
 from sharded_sf.engines.names import bare_module
 from sharded_sf.engines.replicated import DDP
+from sharded_sf.foreign_names import DEEPSPEED_LOSS_SCALE, DEEPSPEED_PROGRESS
 from sharded_sf.kernels import Element, Launcher
-
-_PROGRESS = ("global_steps", "global_samples", "skipped_steps")
-_LOSS_SCALE = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
 
 
 def _take_loaded(e: Element) -> None:
@@ -55,17 +53,17 @@ class DeepSpeed(DDP):
         self.optimizer.reset()
 
     def counters(self) -> dict[str, Any]:
-        counters = {name: getattr(self.engine, name) for name in _PROGRESS}
+        counters = {name: getattr(self.engine, name) for name in DEEPSPEED_PROGRESS}
         if scaler := self._dynamic_scaler():
-            counters["loss_scale"] = {name: getattr(scaler, name) for name in _LOSS_SCALE}
+            counters["loss_scale"] = {name: getattr(scaler, name) for name in DEEPSPEED_LOSS_SCALE}
         return {"deepspeed": counters}
 
     def load_counters(self, counters: dict[str, Any]) -> None:
         saved = counters.get("deepspeed", {})
-        for name in saved.keys() & _PROGRESS:
+        for name in saved.keys() & DEEPSPEED_PROGRESS:
             setattr(self.engine, name, saved[name])
         if scaler := self._dynamic_scaler():
-            for name in saved.get("loss_scale", {}).keys() & _LOSS_SCALE:
+            for name in saved.get("loss_scale", {}).keys() & DEEPSPEED_LOSS_SCALE:
                 setattr(scaler, name, saved["loss_scale"][name])
 
     @contextmanager

@@ -93,7 +93,7 @@ def stage_3_step(zero: Any, closure: None = None, *, launcher: Launcher) -> None
 
 def _square(e: Element) -> None:
     grad = e.load("grad")
-    e.total(grad * grad)
+    e.add_to_sum(grad * grad)
 
 
 def _norm(launcher: Launcher, grads: list[torch.Tensor], ranks: Any) -> tuple[torch.Tensor, float]:

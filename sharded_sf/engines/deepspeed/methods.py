@@ -15,7 +15,7 @@ def install(engine: Any, optimizer: Any, restart_from_model: Callable[[], None])
         return method(*args, **kwargs)
 
     def gather_weights(method: Method, /, *args: Any, **kwargs: Any) -> Any:
-        optimizer.look()  # this is how ZeRO-3 saves a model, and it calls no `state_dict()`
+        optimizer.before_weights_are_read()  # this is how ZeRO-3 saves a model, and it calls no `state_dict()`
         return method(*args, **kwargs)
 
     def load_checkpoint(method: Method, /, *args: Any, **kwargs: Any) -> Any:
@@ -26,7 +26,7 @@ def install(engine: Any, optimizer: Any, restart_from_model: Callable[[], None])
         return path, client_state
 
     _wrap(engine, "step", step)
-    if hasattr(optimizer, "look"):  # it keeps an average
+    if hasattr(optimizer, "before_weights_are_read"):  # it keeps an average
         _wrap(engine, "_zero3_consolidated_16bit_state_dict", gather_weights)
         _wrap(engine, "load_checkpoint", load_checkpoint)
     engine.offload_states = _refuse_offload_states

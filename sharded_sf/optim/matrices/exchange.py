@@ -9,8 +9,8 @@ import torch
 import torch.distributed as dist
 
 from sharded_sf.optim.matrices import polar
-from sharded_sf.optim.matrices.plan import Job, Round, plan_rounds
-from sharded_sf.optim.matrices.roles import Stack
+from sharded_sf.optim.matrices.plan import MatrixJob, Round, plan_rounds
+from sharded_sf.optim.matrices.roles import MatrixStack
 from sharded_sf.optim.matrices.teams import Team
 from sharded_sf.pieces import Piece
 from sharded_sf.rules import muon
@@ -34,7 +34,7 @@ Kernel = Callable[[list[Parcel], list[torch.Tensor]], None]
 class Exchange:
     """The plan for some matrices of one team. Its ranks must all `run` it together."""
 
-    def __init__(self, stacks: Mapping[str, Stack], team: Team) -> None:
+    def __init__(self, stacks: Mapping[str, MatrixStack], team: Team) -> None:
         self.rounds = [_RoundTrip(jobs, team) for jobs in plan_rounds(stacks, team.rows * team.columns)]
 
     def run(self, device: torch.device, fill: Kernel, apply: Kernel) -> None:
@@ -70,7 +70,7 @@ class _RoundTrip:
         self.arrivals = [[self._part(job, column) for job in self.jobs] for column in range(team.columns)]
         self.received = [sum(part.numel for part in parts) for parts in self.arrivals]
 
-    def _part(self, job: Job, column: int) -> Piece:
+    def _part(self, job: MatrixJob, column: int) -> Piece:
         piece = self.team.pieces[job.name][column]
         return piece.part(*map(piece.count_before, job.span)).renamed(job.name)
 
@@ -132,7 +132,7 @@ class _RoundTrip:
             done += numel
 
 
-def _windows(matrices: torch.Tensor, job: Job, part: Piece) -> Iterator[torch.Tensor]:
+def _windows(matrices: torch.Tensor, job: MatrixJob, part: Piece) -> Iterator[torch.Tensor]:
     """Views of a job's flat matrices that hold the elements of `part`, in its order."""
     first = job.span[0]
     if not part.numel:

@@ -9,21 +9,21 @@ import torch
 
 from sharded_sf.engines.base import Shard, Span
 from sharded_sf.optim.matrices.exchange import Exchange
-from sharded_sf.optim.matrices.roles import Roles, Stack
+from sharded_sf.optim.matrices.roles import MatrixStack, Roles
 from sharded_sf.optim.matrices.teams import Team, form_teams
 from sharded_sf.pieces import Piece
 
 
-class Place(NamedTuple):
+class WeightPlace(NamedTuple):
     """A weight's piece on this rank, in the tensor that holds it."""
 
     shard: Shard
     span: Span
-    stack: Stack | None  # None if it takes Adam's direction
+    stack: MatrixStack | None  # None if it takes Adam's direction
     adam_offset: int  # where it starts in the slot that only such weights have
 
 
-class Layout:
+class MatrixLayout:
     """It holds no optimizer, and so keeps none alive."""
 
     def __init__(self, optimizer: Any) -> None:
@@ -34,13 +34,13 @@ class Layout:
         # ZeRO's partitions mix both kinds of weight. FSDP1's do too, but it can save only state shaped like them.
         self.packs_adam_slot = bool(engine and engine.owns_groups and engine.sharded)
         roles = Roles(engine)
-        self.places: dict[str, Place] = {}
-        self.places_in: dict[torch.Tensor, list[Place]] = {}
+        self.places: dict[str, WeightPlace] = {}
+        self.places_in: dict[torch.Tensor, list[WeightPlace]] = {}
         for shard in shards:
             wanted, packed = optimizer.param_groups[shard.group or 0].get("matrix"), 0
             for span in shard.spans:
                 stack = roles.stack_of(span.piece.name, span.piece.shape, wanted)
-                self.places[span.piece.name] = Place(
+                self.places[span.piece.name] = WeightPlace(
                     shard, span, stack, packed if self.packs_adam_slot else span.offset
                 )
                 packed += 0 if stack else span.piece.numel

@@ -9,13 +9,13 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 
 from sharded_sf.engines.base import Engine
-from sharded_sf.kernels import Element, Run, rounding
+from sharded_sf.kernels import Element, ElementRun, rounding
 from sharded_sf.kernels.element import Function
 from sharded_sf.optim.base import Advance, KernelOptimizer
 from sharded_sf.optim.entries import local, new_slot, real_dtype
 from sharded_sf.optim.matrices.exchange import Parcel
-from sharded_sf.optim.matrices.layout import Layout, Place
-from sharded_sf.optim.work import Cohort, Work
+from sharded_sf.optim.matrices.layout import MatrixLayout, WeightPlace
+from sharded_sf.optim.work import Cohort, StepWork
 from sharded_sf.rules import muon
 
 
@@ -34,11 +34,11 @@ def _look_ahead_kernel(slot: str) -> Function:
     return look_ahead
 
 
-class _Cut(NamedTuple):
-    """Consecutive elements of one of a `Work`'s tensors, with operands that lie elsewhere."""
+class _WorkSlice(NamedTuple):
+    """Consecutive elements of one of a `StepWork`'s tensors, with operands that lie elsewhere."""
 
     job: int
-    run: Run
+    run: ElementRun
     others: dict[str, torch.Tensor]
 
 
@@ -51,7 +51,7 @@ class MatrixOptimizer(KernelOptimizer):
     SHARED_SLOT: ClassVar[str]  # a matrix keeps M here, and any other weight one of Adam's moments
     ADAM_SLOT: ClassVar[str]  # Adam's other moment
 
-    _layout: Layout | None = None
+    _layout: MatrixLayout | None = None
 
     def _advance(self, cohort: Cohort) -> Advance:
         raise NotImplementedError
@@ -69,10 +69,10 @@ class MatrixOptimizer(KernelOptimizer):
             raise RuntimeError("the roles come from the model: run a forward pass, or call sharded_sf.attach, first")
         return {name: "matrix" if place.stack else "adam" for name, place in self.layout().places.items()}
 
-    def layout(self) -> Layout:
-        if self._layout is None or self._layout.key != Layout.key_of(self):
+    def layout(self) -> MatrixLayout:
+        if self._layout is None or self._layout.key != MatrixLayout.key_of(self):
             self.attachment.refresh(self)
-            self._layout = Layout(self)
+            self._layout = MatrixLayout(self)
         return self._layout
 
     def allocate(self, param: torch.Tensor, group: Mapping[str, Any]) -> None:
@@ -89,7 +89,7 @@ class MatrixOptimizer(KernelOptimizer):
         self.layout()  # now, since inside its step ZeRO shows one group at a time
         super().allocate_all(engine)
 
-    def fit_adam_slot(self, param: torch.Tensor, layout: Layout) -> None:
+    def fit_adam_slot(self, param: torch.Tensor, layout: MatrixLayout) -> None:
         """Give the Adam slot the size that the roles call for. A matrix keeps only its key, for torch's loaders."""
         state, places = self.state[param], layout.places_in[param]
         slot, real = state.get(self.ADAM_SLOT), real_dtype(param.dtype)
@@ -106,7 +106,7 @@ class MatrixOptimizer(KernelOptimizer):
         self.require_engine("a step on whole matrices")
         super().prepare_step()
 
-    def _update(self, work: Work) -> None:
+    def _update(self, work: StepWork) -> None:
         layout, advances = self.layout(), [self._advance(cohort) for cohort in work.cohorts]
         pairs = list(zip(work.cohorts, advances, strict=True))
         scalars = [
@@ -131,7 +131,9 @@ class MatrixOptimizer(KernelOptimizer):
         for cohort, (counters, _) in pairs:
             self._count_step(cohort, counters)
 
-    def _sort(self, work: Work, layout: Layout) -> tuple[dict[str, tuple[int, Place]], list[list[_Cut]]]:
+    def _sort(
+        self, work: StepWork, layout: MatrixLayout
+    ) -> tuple[dict[str, tuple[int, WeightPlace]], list[list[_WorkSlice]]]:
         """The matrices by name, each with its job in `work`; and the rest, in lots that have the same operands."""
         matrices, lots = {}, defaultdict(list)
         for job, param in enumerate(work.params):
@@ -145,15 +147,15 @@ class MatrixOptimizer(KernelOptimizer):
                 elif piece.numel:
                     slot = self.state[param][self.ADAM_SLOT] if has_slot else None
                     others = {} if slot is None else {self.ADAM_SLOT: _cut(local(slot), place.adam_offset, piece.numel)}
-                    lots[has_slot].append(_Cut(job, Run(offset, piece.numel, piece.position), others))
+                    lots[has_slot].append(_WorkSlice(job, ElementRun(offset, piece.numel, piece.position), others))
         return matrices, list(lots.values())
 
     def _launch_cuts(
         self,
         function: Function,
-        work: Work,
+        work: StepWork,
         whole: Mapping[str, list[torch.Tensor]],
-        cuts: Sequence[_Cut],
+        cuts: Sequence[_WorkSlice],
         scalars: Sequence[Mapping[str, float]],
     ) -> None:
         if not cuts:
@@ -168,10 +170,12 @@ class MatrixOptimizer(KernelOptimizer):
         )
 
 
-def _cut_of(matrices: Mapping[str, tuple[int, Place]], parcel: Parcel, others: dict[str, torch.Tensor]) -> _Cut:
+def _cut_of(
+    matrices: Mapping[str, tuple[int, WeightPlace]], parcel: Parcel, others: dict[str, torch.Tensor]
+) -> _WorkSlice:
     job, place = matrices[parcel.name]
     offset, piece, _ = place.span
-    return _Cut(job, Run(offset + parcel.start, parcel.numel, piece.position + parcel.start), others)
+    return _WorkSlice(job, ElementRun(offset + parcel.start, parcel.numel, piece.position + parcel.start), others)
 
 
 def _cut(tensor: torch.Tensor, start: int, numel: int) -> torch.Tensor:

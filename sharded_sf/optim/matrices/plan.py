@@ -5,17 +5,17 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from sharded_sf.optim.matrices.polar import multiplications
-from sharded_sf.optim.matrices.roles import Stack
+from sharded_sf.optim.matrices.roles import MatrixStack
 
 BUCKET = 1 << 24  # the elements that one rank orthogonalises in a round, unless a single matrix has more
 
 
-class Job(NamedTuple):
+class MatrixJob(NamedTuple):
     """Some of the matrices in one weight: all of them, unless it is a large stack of experts."""
 
     name: str
     first: int
-    stack: Stack
+    stack: MatrixStack
 
     @property
     def span(self) -> tuple[int, int]:
@@ -32,14 +32,14 @@ class Job(NamedTuple):
         return self.stack.depth * multiplications(self.stack.rows, self.stack.columns)
 
 
-Round = list[list[Job]]  # each owner's jobs, with equal shapes side by side
+Round = list[list[MatrixJob]]  # each owner's jobs, with equal shapes side by side
 
 
-def plan_rounds(stacks: Mapping[str, Stack], owners: int) -> list[Round]:
+def plan_rounds(stacks: Mapping[str, MatrixStack], owners: int) -> list[Round]:
     """The dearest job goes first, always to the owner with the least work so far."""
     jobs = sorted(_jobs(stacks, owners), key=lambda job: (-job.cost, job.stack, job.name, job.first))
     loads = [(0, owner) for owner in range(owners)]
-    queues: list[list[Job]] = [[] for _ in loads]
+    queues: list[list[MatrixJob]] = [[] for _ in loads]
     for job in jobs:
         load, owner = loads[0]
         heapq.heapreplace(loads, (load + job.cost, owner))
@@ -57,8 +57,8 @@ def plan_rounds(stacks: Mapping[str, Stack], owners: int) -> list[Round]:
     return rounds
 
 
-def _jobs(stacks: Mapping[str, Stack], owners: int) -> Iterable[Job]:
+def _jobs(stacks: Mapping[str, MatrixStack], owners: int) -> Iterable[MatrixJob]:
     for name, (depth, rows, columns) in stacks.items():
         most = max(1, min(BUCKET // (rows * columns), -(-depth // owners)))
         for first in range(0, depth, most):
-            yield Job(name, first, Stack(min(most, depth - first), rows, columns))
+            yield MatrixJob(name, first, MatrixStack(min(most, depth - first), rows, columns))

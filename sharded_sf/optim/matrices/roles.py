@@ -12,7 +12,7 @@ _EMBEDDINGS = nn.Embedding | nn.EmbeddingBag
 _CONVOLUTIONS = nn.Conv1d | nn.Conv2d | nn.Conv3d | nn.ConvTranspose1d | nn.ConvTranspose2d | nn.ConvTranspose3d
 
 
-class Stack(NamedTuple):
+class MatrixStack(NamedTuple):
     """A tensor read as `depth` matrices, one after another in row-major order."""
 
     depth: int
@@ -31,7 +31,7 @@ class Roles:
         outputs = [*self._declared_outputs()] or self._last_layer_as_wide_as_an_embedding()
         self._outputs = {id(part) for output in outputs for part in map(bare_module, output.modules())}
 
-    def stack_of(self, name: str, shape: tuple[int, ...], wanted: bool | None) -> Stack | None:
+    def stack_of(self, name: str, shape: tuple[int, ...], wanted: bool | None) -> MatrixStack | None:
         """The matrices in a weight, or None if it takes Adam's direction. `wanted` is its group's "matrix"."""
         if wanted and len(shape) < 2:
             raise ValueError(f'{name} has the shape {shape}, so its group cannot say "matrix": True')
@@ -39,7 +39,7 @@ class Roles:
             return None
         owners = [self._module_of(alias) for alias in (name, *self._aliases.get(name, ()))]
         is_stacked = len(shape) == 3 and not any(isinstance(owner, _CONVOLUTIONS) for owner in owners)
-        stack = Stack(*shape) if is_stacked else Stack(1, shape[0], prod(shape[1:]))
+        stack = MatrixStack(*shape) if is_stacked else MatrixStack(1, shape[0], prod(shape[1:]))
         if wanted:
             return stack
         is_at_an_end = any(isinstance(owner, _EMBEDDINGS) or id(owner) in self._outputs for owner in owners)

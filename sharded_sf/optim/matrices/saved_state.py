@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from sharded_sf.optim.entries import Entry, Tensors, real_dtype
-from sharded_sf.optim.saved_state import Incoming, KernelState, ScheduleFreeState
+from sharded_sf.optim.entries import Tensors, WeightEntry, real_dtype
+from sharded_sf.optim.saved_state import IncomingState, KernelState, ScheduleFreeState
 
 MOMENTUM = "momentum"  # what a checkpoint calls a matrix's M, so that it is never taken for one of Adam's moments
 
@@ -53,7 +53,7 @@ class MatrixState(KernelState):
             self.write_slot(tensor, self._adam, self._start_in_adam_slot(tensor, start), flat)
         super().write(tensor, start, values, storage)
 
-    def export(self, entries: list[Entry]) -> list[dict[str, Any]]:
+    def export(self, entries: list[WeightEntry]) -> list[dict[str, Any]]:
         """A matrix shows M under both names. A fresh optimizer does not know the roles, and dcp.load asks for both."""
         exported = super().export(entries)
         return [e | {self._adam: e[self._shared]} if e.get(self._adam, 0) is None else e for e in exported]
@@ -72,7 +72,7 @@ class MatrixState(KernelState):
         adam = saved.get(self._adam)
         return {self._adam: adam} if adam is not None and adam.shape != param.shape else {}
 
-    def _make_room(self, incoming: Incoming) -> None:
+    def _make_room(self, incoming: IncomingState) -> None:
         # The Adam slot is never made from the saved types, which for a ZeRO partition are only its first weight's.
         dtypes = {slot: dtype for slot, dtype in incoming.dtypes.items() if slot != self._adam}
         kept = self._state(incoming.param).pop(self._adam, None) if self._adam in incoming.dtypes else None

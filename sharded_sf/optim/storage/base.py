@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor
 from sharded_sf.kernels import Element, Launcher, Value
 from sharded_sf.kernels.element import Function
 from sharded_sf.kernels.ranges import read_range
-from sharded_sf.optim.entries import Entry, Tensors, local, real_dtype
+from sharded_sf.optim.entries import Tensors, WeightEntry, local, real_dtype
 from sharded_sf.optim.weights import load_gradient
 from sharded_sf.rules import averaging
 from sharded_sf.rules.direction import Direction
@@ -26,7 +26,7 @@ Columns = dict[str, list[torch.Tensor]]
 class Storage(ABC):
     """Keeps z and x, and puts y or x in the weights. It is the only code that knows how.
 
-    `shown` says what the weights show now. It is None between a load and `redraw`, while they may be anything.
+    `shown` says what the weights show now. It is None between a load and `rewrite_weights`, while they may be anything.
     Except for `start` and `export`, methods are given only entries that have taken a step.
     """
 
@@ -59,42 +59,42 @@ class Storage(ABC):
     @abstractmethod
     def _step(cls, direction: Direction, e: Element) -> None: ...
 
-    def start(self, entries: list[Entry]) -> None:
+    def start(self, entries: list[WeightEntry]) -> None:
         """Make z = x = the weight, in entries whose slots are still zeros."""
 
     @abstractmethod
-    def switch(self, entries: list[Entry], wanted: Point) -> None:
+    def switch(self, entries: list[WeightEntry], wanted: Point) -> None:
         """Put `wanted` in weights that show the other point. A weight that was edited moves z and x with it."""
 
     @abstractmethod
-    def absorb_edits(self, entries: list[Entry], shown: Point) -> bool:
+    def absorb_edits(self, entries: list[WeightEntry], shown: Point) -> bool:
         """Take edits into the state for good, as a resumed run will. Returns whether any weight changed."""
 
     @abstractmethod
-    def export(self, entries: list[Entry], shown: Point | None, *, on_host: bool) -> list[dict[str, Any]]:
+    def export(self, entries: list[WeightEntry], shown: Point | None, *, on_host: bool) -> list[dict[str, Any]]:
         """The entries with their saved slots, edits included. Training goes on as if this had not happened.
 
         With `on_host`, a slot that has to be made is left in host memory.
         """
 
-    def read(self, entry: Entry, slot: str, start: int, stop: int, shown: Point | None) -> torch.Tensor:
+    def read(self, entry: WeightEntry, slot: str, start: int, stop: int, shown: Point | None) -> torch.Tensor:
         """A range of a saved slot, as a flat tensor."""
         return read_range(self.home_of(entry, slot), start, stop)
 
-    def prepare_load(self, entries: list[Entry]) -> None:
+    def prepare_load(self, entries: list[WeightEntry]) -> None:
         """Drop what belongs to the old state, and make room for the saved slots of these entries."""
         self._launcher.forget()
 
-    def home_of(self, entry: Entry, slot: str) -> torch.Tensor:
+    def home_of(self, entry: WeightEntry, slot: str) -> torch.Tensor:
         """The local tensor into which a saved slot is loaded."""
         return local(entry.state[slot])
 
     @abstractmethod
-    def mismatched(self, entries: list[Entry], point: Point) -> list[Entry]:
+    def mismatched(self, entries: list[WeightEntry], point: Point) -> list[WeightEntry]:
         """Of entries just loaded, those whose weight is more than a rounding from `point`."""
 
     @abstractmethod
-    def redraw(self, entries: list[Entry], point: Point) -> None:
+    def rewrite_weights(self, entries: list[WeightEntry], point: Point) -> None:
         """Overwrite the weights of entries just loaded."""
 
     @staticmethod
@@ -108,15 +108,15 @@ class Storage(ABC):
         """Saved slots from z, x, y and d."""
 
     @abstractmethod
-    def _operands(self, entries: list[Entry]) -> Iterable[tuple[list[Entry], Columns]]:
+    def _operands(self, entries: list[WeightEntry]) -> Iterable[tuple[list[WeightEntry], Columns]]:
         """The entries in lots that have the same operands, each with the columns that the storage's kernels take."""
 
-    def _launch(self, function: Function, entries: list[Entry], shown: Point, wanted: Point) -> list[Entry]:
+    def _launch(self, function: Function, entries: list[WeightEntry], shown: Point, wanted: Point) -> list[WeightEntry]:
         """Run a kernel, and return the entries whose total is not zero.
 
         It gets each point as the share that z has in it, in the scalars "old_z_share" and "z_share".
         """
-        flagged: list[Entry] = []
+        flagged: list[WeightEntry] = []
         for lot, columns in self._operands(entries) if entries else ():
             betas = [state["beta1"] for _, state in lot]
             number_of = {beta1: number for number, beta1 in enumerate(set(betas))}
@@ -126,7 +126,7 @@ class Storage(ABC):
         return flagged
 
 
-def columns_of(entries: list[Entry], *slots: str) -> Columns:
+def columns_of(entries: list[WeightEntry], *slots: str) -> Columns:
     """The local weights, and the local tensors of some slots."""
     columns = {"weight": [param for param, _ in entries]}
     columns |= {slot: [state[slot] for _, state in entries] for slot in slots}
@@ -137,9 +137,9 @@ def columns_of(entries: list[Entry], *slots: str) -> Columns:
 
 def apply_rules(
     direction: Direction, e: Element, y: Value, d: Value
-) -> tuple[Value, Value, dict[str, Value], averaging.Coefficients]:
+) -> tuple[Value, Value, dict[str, Value], averaging.AveragingCoefficients]:
     """The increments of z and x, the direction's new slots, and the averaging's coefficients. Nothing is stored."""
-    k = e.scalars(averaging.Coefficients)
+    k = e.scalars(averaging.AveragingCoefficients)
     slots = {slot.name: e.load(slot.name) for slot in direction.slots if slot.name in e}
     move, new_slots = direction.update(load_gradient(e), slots, e.scalars(direction.coefficient_type))
     return *averaging.increments(move, y, d, k), new_slots, k
@@ -150,4 +150,4 @@ def count_mismatches(e: Element, point: Value, scale: Value) -> None:
     weight, limits = e.load("weight"), torch.finfo(getattr(torch, e.dtypes["weight"]))
     slack = (point.abs() + limits.tiny) * limits.eps + scale * (4 * torch.finfo(torch.float32).eps)
     not_rounded = (weight != point.to("float16").to(e.real)) & (weight != e.rounded_to_bf16(point))
-    e.total(((weight - point).abs() > slack) & not_rounded)
+    e.add_to_sum(((weight - point).abs() > slack) & not_rounded)

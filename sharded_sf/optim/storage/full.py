@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from sharded_sf.kernels import Element, Value, rounding
-from sharded_sf.optim.entries import Entry, Tensors, local, without
+from sharded_sf.optim.entries import Tensors, WeightEntry, local, without
 from sharded_sf.optim.storage.base import Columns, Storage, apply_rules, columns_of, count_mismatches
 from sharded_sf.optim.weights import store_weight
 from sharded_sf.rules.direction import Direction
@@ -54,7 +54,7 @@ def _absorb_edits(e: Element) -> None:
 
 
 def _count_edits(e: Element) -> None:
-    e.total(e.load("weight") != e.rounded("weight", _shown(e, e.load("z"), e.load("x"))))
+    e.add_to_sum(e.load("weight") != e.rounded("weight", _shown(e, e.load("z"), e.load("x"))))
 
 
 def _swap(e: Element) -> None:
@@ -62,10 +62,10 @@ def _swap(e: Element) -> None:
     weight, z, x = e.load("weight"), e.load("z"), e.load("x")
     shown, wanted = e.rounded("weight", _shown(e, z, x)), e.rounded("weight", _wanted(e, z, x))
     e.store("weight", (weight == shown).choose(wanted, (weight == wanted).choose(shown, weight)))
-    e.total(weight != shown)
+    e.add_to_sum(weight != shown)
 
 
-def _redraw(e: Element) -> None:
+def _rewrite_weight(e: Element) -> None:
     e.store("weight", _wanted(e, e.load("z"), e.load("x")))
 
 
@@ -90,10 +90,10 @@ class Full(Storage):
             e.store(name, value)
         _store(e, z + dz, _moved(e, x, dx, z))
 
-    def start(self, entries: list[Entry]) -> None:
+    def start(self, entries: list[WeightEntry]) -> None:
         self._launch(_start, entries, Point.X, Point.X)
 
-    def switch(self, entries: list[Entry], wanted: Point) -> None:
+    def switch(self, entries: list[WeightEntry], wanted: Point) -> None:
         points = wanted.other, wanted
         edited = self._launch(_swap, entries, *points)
         if not edited and not self._before_edits:
@@ -110,30 +110,30 @@ class Full(Storage):
             self._before_edits.clear()
         self._launch(_absorb_edits, edited, *points)
 
-    def absorb_edits(self, entries: list[Entry], shown: Point) -> bool:
+    def absorb_edits(self, entries: list[WeightEntry], shown: Point) -> bool:
         self._before_edits.clear()
         edited = self._launch(_count_edits, entries, shown, shown)
         self._launch(_absorb_edits, edited, shown, shown)
         return bool(edited)
 
-    def export(self, entries: list[Entry], shown: Point | None, *, on_host: bool) -> list[dict[str, Any]]:
+    def export(self, entries: list[WeightEntry], shown: Point | None, *, on_host: bool) -> list[dict[str, Any]]:
         self.start([entry for entry in entries if not entry.state["step"]])
         copies = {}
         if shown:
             for param, state in self._launch(_count_edits, entries, shown, shown):
                 copies[param] = {**state, "z": state["z"].clone(), "x": state["x"].clone()}
-                self._launch(_absorb_edits, [Entry(param.clone(), copies[param])], shown, shown)
+                self._launch(_absorb_edits, [WeightEntry(param.clone(), copies[param])], shown, shown)
         return [copies.get(param, state) for param, state in entries]
 
-    def prepare_load(self, entries: list[Entry]) -> None:
+    def prepare_load(self, entries: list[WeightEntry]) -> None:
         super().prepare_load(entries)
         self._before_edits.clear()
 
-    def mismatched(self, entries: list[Entry], point: Point) -> list[Entry]:
+    def mismatched(self, entries: list[WeightEntry], point: Point) -> list[WeightEntry]:
         return self._launch(_count_mismatches, entries, point, point)
 
-    def redraw(self, entries: list[Entry], point: Point) -> None:
-        self._launch(_redraw, entries, point, point)
+    def rewrite_weights(self, entries: list[WeightEntry], point: Point) -> None:
+        self._launch(_rewrite_weight, entries, point, point)
 
     @staticmethod
     def decode(slots: Tensors, beta1: float) -> Tensors:
@@ -144,5 +144,5 @@ class Full(Storage):
     def encode(points: Tensors) -> Tensors:
         return {"z": points["z"], "x": points["x"]}
 
-    def _operands(self, entries: list[Entry]) -> Iterable[tuple[list[Entry], Columns]]:
+    def _operands(self, entries: list[WeightEntry]) -> Iterable[tuple[list[WeightEntry], Columns]]:
         return [(entries, columns_of(entries, "z", "x"))]

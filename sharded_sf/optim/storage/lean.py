@@ -11,12 +11,12 @@ from torch.distributed.tensor import DTensor
 
 from sharded_sf.kernels import Element, Value, rounding
 from sharded_sf.kernels.element import Function
-from sharded_sf.optim.entries import Entry, Tensors, local, new_slot
+from sharded_sf.optim.entries import Tensors, WeightEntry, local, new_slot
 from sharded_sf.optim.storage.base import Columns, Storage, apply_rules, columns_of, count_mismatches
 from sharded_sf.optim.storage.parking import Parking
 from sharded_sf.optim.weights import correction_slot, load_weight, read_exact, read_weight, store_weight
 from sharded_sf.rules.direction import Direction
-from sharded_sf.rules.points import COMPACT_D_SCALE, Point, x_from_lean
+from sharded_sf.rules.points import COMPACT_D_SCALE, Point, d_from_compact, x_from_lean
 from sharded_sf.rules.slots import Slot
 
 
@@ -25,7 +25,7 @@ def _is_compact(e: Element) -> bool:
 
 
 def _load_d(e: Element) -> Value:
-    return e.load("d") * (1 / COMPACT_D_SCALE) if _is_compact(e) else e.load("d")
+    return d_from_compact(e.load("d")) if _is_compact(e) else e.load("d")
 
 
 def _store_state(e: Element, d: Value, slots: dict[str, Value]) -> None:
@@ -72,20 +72,20 @@ def _absorb_edits(e: Element) -> None:
     e.store("exact", _parked_with_edits(e))
 
 
-def _redraw_y(e: Element) -> None:
+def _rewrite_as_y(e: Element) -> None:
     store_weight(e, e.load("exact"))
 
 
-def _redraw_x(e: Element) -> None:
+def _rewrite_as_x(e: Element) -> None:
     e.store("weight", _x(e, e.load("exact")))
 
 
-def _count_unlike_y(e: Element) -> None:
+def _count_mismatches_with_y(e: Element) -> None:
     y = e.load("exact")
     count_mismatches(e, y, y.abs())
 
 
-def _count_unlike_x(e: Element) -> None:
+def _count_mismatches_with_x(e: Element) -> None:
     y, d = e.load("exact"), _load_d(e).abs()
     # State from another storage has just had d rounded to fp16, and the model's x comes from before that.
     spread = d * 2**11 + 2**-10 if _is_compact(e) else d
@@ -116,43 +116,43 @@ class Lean(Storage):
         # on which a late run's tiny dx is lost.
         store_weight(e, y + (dx - (new_d * k.z_share - d * k.old_z_share)))
 
-    def switch(self, entries: list[Entry], wanted: Point) -> None:
+    def switch(self, entries: list[WeightEntry], wanted: Point) -> None:
         self._run(_park if wanted is Point.X else _unpark, entries)
 
-    def absorb_edits(self, entries: list[Entry], shown: Point) -> bool:
+    def absorb_edits(self, entries: list[WeightEntry], shown: Point) -> bool:
         if shown is Point.X:
             self._run(_absorb_edits, entries)  # the way back to y finds the same value again
         return False
 
-    def export(self, entries: list[Entry], shown: Point | None, *, on_host: bool) -> list[dict[str, Any]]:
+    def export(self, entries: list[WeightEntry], shown: Point | None, *, on_host: bool) -> list[dict[str, Any]]:
         places = self._parking.places([param for param, _ in entries])
         self._run(read_exact, [entry for entry in entries if shown is Point.Y or not entry.state["step"]])
         if shown:
             self.absorb_edits([entry for entry in entries if entry.state["step"]], shown)
         return [
             {name: value for name, value in state.items() if name != "correction"}
-            | {"y": y if on_host else _beside(state["d"], y)}
+            | {"y": y if on_host else _placed_like_slot(state["d"], y)}
             for (_, state), y in zip(entries, places, strict=True)
         ]
 
-    def read(self, entry: Entry, slot: str, start: int, stop: int, shown: Point | None) -> torch.Tensor:
+    def read(self, entry: WeightEntry, slot: str, start: int, stop: int, shown: Point | None) -> torch.Tensor:
         if slot == "y" and shown is Point.Y:
             return read_weight(entry, start, stop)
         return super().read(entry, slot, start, stop, shown)
 
-    def prepare_load(self, entries: list[Entry]) -> None:
+    def prepare_load(self, entries: list[WeightEntry]) -> None:
         super().prepare_load(entries)
         self._parking = Parking()  # an earlier `state_dict()` may still show the old places
         self._parking.places([param for param, _ in entries])
 
-    def home_of(self, entry: Entry, slot: str) -> torch.Tensor:
+    def home_of(self, entry: WeightEntry, slot: str) -> torch.Tensor:
         return self._parking.places([entry.param])[0] if slot == "y" else super().home_of(entry, slot)
 
-    def mismatched(self, entries: list[Entry], point: Point) -> list[Entry]:
-        return self._run(_count_unlike_x if point is Point.X else _count_unlike_y, entries)
+    def mismatched(self, entries: list[WeightEntry], point: Point) -> list[WeightEntry]:
+        return self._run(_count_mismatches_with_x if point is Point.X else _count_mismatches_with_y, entries)
 
-    def redraw(self, entries: list[Entry], point: Point) -> None:
-        self._run(_redraw_x if point is Point.X else _redraw_y, entries)
+    def rewrite_weights(self, entries: list[WeightEntry], point: Point) -> None:
+        self._run(_rewrite_as_x if point is Point.X else _rewrite_as_y, entries)
 
     @staticmethod
     def decode(slots: Tensors, beta1: float) -> Tensors:
@@ -163,14 +163,14 @@ class Lean(Storage):
     def encode(points: Tensors) -> Tensors:
         return {"y": points["y"], "d": points["d"]}
 
-    def _operands(self, entries: list[Entry]) -> Iterable[tuple[list[Entry], Columns]]:
+    def _operands(self, entries: list[WeightEntry]) -> Iterable[tuple[list[WeightEntry], Columns]]:
         corrected = [entry for entry in entries if "correction" in entry.state and "correction" in entry.live_state()]
         plain = [entry for entry in entries if "correction" not in entry.state] if corrected else entries
         for lot, slots in (plain, ["d"]), (corrected, ["d", "correction"]):
             if lot:
                 yield lot, columns_of(lot, *slots) | {"exact": self._parking.places([param for param, _ in lot])}
 
-    def _run(self, function: Function, entries: list[Entry]) -> list[Entry]:
+    def _run(self, function: Function, entries: list[WeightEntry]) -> list[WeightEntry]:
         flagged = self._launch(function, entries, Point.Y, Point.Y)
         if torch.cuda.is_initialized():  # the host may use the parked y next, or free it
             for device in {local(param).device for param, _ in entries if local(param).is_cuda}:
@@ -178,7 +178,7 @@ class Lean(Storage):
         return flagged
 
 
-def _beside(slot: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+def _placed_like_slot(slot: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
     """y on the device and the mesh of another slot: torch loads a full state dict only into state on one device."""
     if not isinstance(slot, DTensor):
         return y.to(slot.device)
@@ -195,7 +195,7 @@ class Compact(Lean):
 
     @staticmethod
     def decode(slots: Tensors, beta1: float) -> Tensors:
-        return Lean.decode({"y": slots["y"], "d": slots["d"].to(slots["y"]) / COMPACT_D_SCALE}, beta1)
+        return Lean.decode({"y": slots["y"], "d": d_from_compact(slots["d"].to(slots["y"]))}, beta1)
 
     @staticmethod
     def encode(points: Tensors) -> Tensors:

@@ -22,7 +22,7 @@ _BATCHES_AHEAD = 4
 
 
 @dataclass
-class Batch:
+class TokenBatch:
     tokens: np.ndarray  # a row for each sequence, one token longer than the context
     number: int  # from 1, with the skipped batches counted
     position: Any  # where the sources stand after this batch, as JSON
@@ -37,7 +37,7 @@ class Mixture:
         weights = np.array([source.weight for source in config.data.mix])
         self.shares = weights / weights.sum()
 
-    def batches(self, after: int = 0, position: Any = None) -> Generator[Batch, None, None]:
+    def batches(self, after: int = 0, position: Any = None) -> Generator[TokenBatch, None, None]:
         """This rank's rows of the batches that follow batch number `after`, which ended at `position`."""
         if not any(isinstance(source, Stream) for source in self.sources):
             yield from prefetched(self._read(cluster.rank(), cluster.size(), after, position), _BATCHES_AHEAD)
@@ -47,7 +47,7 @@ class Mixture:
             while batch := Ranks().deal(lambda: _split(next(whole, None))):
                 yield batch
 
-    def _read(self, rank: int, ranks: int, after: int, position: Any) -> Iterator[Batch]:
+    def _read(self, rank: int, ranks: int, after: int, position: Any) -> Iterator[TokenBatch]:
         position = position or [{"drawn": 0, "at": None} for _ in self.sources]
         drawn = np.array([each["drawn"] for each in position])
         for source, each in zip(self.sources, position, strict=True):
@@ -63,7 +63,7 @@ class Mixture:
                 return
             if not any(first <= number <= last for first, last in self.config.skip_batches):
                 places = zip(drawn.tolist(), self.sources, strict=True)
-                yield Batch(tokens, number, [{"drawn": n, "at": source.tell()} for n, source in places], size)
+                yield TokenBatch(tokens, number, [{"drawn": n, "at": source.tell()} for n, source in places], size)
 
     def _draw(self, drawn: np.ndarray, sequences: int, rows: slice) -> np.ndarray:
         """Some rows of the next batch. Adds each source's sequences in the whole batch to `drawn`."""
@@ -79,7 +79,7 @@ class Mixture:
         return tokens
 
 
-def _split(batch: Batch | None) -> list[Batch | None]:
+def _split(batch: TokenBatch | None) -> list[TokenBatch | None]:
     if batch is None:
         return [None] * cluster.size()
     return [replace(batch, tokens=rows) for rows in np.split(batch.tokens, cluster.size())]

@@ -32,26 +32,26 @@ class Passage(NamedTuple):
     ends: bool = True
 
 
-class Place(NamedTuple):
+class ReadPosition(NamedTuple):
     """Where a read goes on: after `row` rows, lines or characters, which in a file of lines is at `byte`."""
 
     row: int = 0
     byte: int = 0
 
 
-Rows = Iterator[tuple[object, Place]]
+Rows = Iterator[tuple[object, ReadPosition]]
 
 
-class Part(ABC):
+class SourcePart(ABC):
     """One file of a source, or one shard of a dataset."""
 
     row_word = "row"
     is_running_text = False  # one long text, and not a series of records
 
     @abstractmethod
-    def _rows(self, start: Place) -> Rows: ...
+    def _rows(self, start: ReadPosition) -> Rows: ...
 
-    def documents(self, start: Place, counts: Counter[str]) -> Iterator[tuple[Passage, Place]]:
+    def documents(self, start: ReadPosition, counts: Counter[str]) -> Iterator[tuple[Passage, ReadPosition]]:
         """Yield each text with the place after it. Blank documents are only counted."""
         try:
             for text, place in self._rows(start):
@@ -66,10 +66,10 @@ class Part(ABC):
         except (*READ_ERRORS, ValueError, pa.ArrowException) as error:
             raise DataError(f"cannot read {self}: {error}") from None
 
-    def _error(self, place: Place, cause: str) -> DataError:
+    def _error(self, place: ReadPosition, cause: str) -> DataError:
         return DataError(f"{self}, {self.row_word} {place.row}: {cause}")
 
-    def _cell(self, row: Mapping[str, object], column: str, place: Place) -> object:
+    def _cell(self, row: Mapping[str, object], column: str, place: ReadPosition) -> object:
         if column not in row:
             raise self._error(place, _no_column(column, list(row)))
         return row[column]
@@ -80,7 +80,7 @@ def _no_column(column: str, columns: Sequence[str]) -> str:
 
 
 @dataclass
-class File(Part):
+class DocumentFile(SourcePart):
     path: Path
 
     def __str__(self) -> str:
@@ -88,10 +88,10 @@ class File(Part):
 
 
 @dataclass
-class ParquetFile(File):
+class ParquetFile(DocumentFile):
     column: str
 
-    def _rows(self, start: Place) -> Rows:
+    def _rows(self, start: ReadPosition) -> Rows:
         with pq.ParquetFile(self.path, buffer_size=1 << 20, pre_buffer=False) as file:
             if self.column not in file.schema_arrow.names:
                 raise DataError(f"{self}: {_no_column(self.column, file.schema_arrow.names)}")
@@ -104,13 +104,13 @@ class ParquetFile(File):
                     for text in batch.column(0).to_pylist():
                         row += 1
                         if row > start.row:
-                            yield text, Place(row)
+                            yield text, ReadPosition(row)
 
 
-class FileOfLines(File):
+class FileOfLines(DocumentFile):
     row_word = "line"
 
-    def _lines(self, start: Place) -> Iterator[tuple[str, Place]]:
+    def _lines(self, start: ReadPosition) -> Iterator[tuple[str, ReadPosition]]:
         row, byte = start
         compressed = compression_of(self.path)  # such a file cannot be entered in the middle
         with open_bytes(self.path) as file:
@@ -120,17 +120,17 @@ class FileOfLines(File):
             for line in islice(lines, row if compressed else 0, None):
                 row, byte = row + 1, byte + len(line)
                 try:
-                    yield line.decode("utf-8-sig").rstrip("\r\n"), Place(row, byte)
+                    yield line.decode("utf-8-sig").rstrip("\r\n"), ReadPosition(row, byte)
                 except UnicodeDecodeError as error:
                     remedy = f"save it as UTF-8 or, if it is compressed, end its name in one of {' '.join(CODECS)}"
-                    raise self._error(Place(row), f"the text is not UTF-8 ({error.reason}): {remedy}") from None
+                    raise self._error(ReadPosition(row), f"the text is not UTF-8 ({error.reason}): {remedy}") from None
 
 
 @dataclass
 class JsonLinesFile(FileOfLines):
     column: str
 
-    def _rows(self, start: Place) -> Rows:
+    def _rows(self, start: ReadPosition) -> Rows:
         for line, place in self._lines(start):
             if not line.strip():
                 continue
@@ -155,9 +155,9 @@ class JsonLinesFile(FileOfLines):
 class CsvFile(FileOfLines):
     column: str
 
-    def _rows(self, start: Place) -> Rows:
+    def _rows(self, start: ReadPosition) -> Rows:
         csv.field_size_limit(2**31 - 1)  # the default is less than a long document
-        for header, _, after_header in islice(self._records(Place()), 1):
+        for header, _, after_header in islice(self._records(ReadPosition()), 1):
             if self.column not in header:
                 remedy = "or, if those are not the columns, save it with commas and with the header first"
                 raise self._error(after_header, f"{_no_column(self.column, header)} {remedy}")
@@ -169,9 +169,9 @@ class CsvFile(FileOfLines):
                     raise self._error(first, f"{cause}; a text with a comma or a line break needs quotes")
                 yield cells[header.index(self.column)], place
 
-    def _records(self, start: Place) -> Iterator[tuple[list[str], Place, Place]]:
+    def _records(self, start: ReadPosition) -> Iterator[tuple[list[str], ReadPosition, ReadPosition]]:
         """Each row that is not blank, with the places after its first line and its last."""
-        places: list[Place] = []
+        places: list[ReadPosition] = []
 
         def lines() -> Iterator[str]:
             for line, place in self._lines(start):
@@ -191,7 +191,7 @@ class CsvFile(FileOfLines):
 class TextFile(FileOfLines):
     sample_by: str
 
-    def _rows(self, start: Place) -> Rows:
+    def _rows(self, start: ReadPosition) -> Rows:
         lines = self._lines(start)
         if self.sample_by == "line":
             yield from lines
@@ -206,7 +206,7 @@ class WholeTextFile(FileOfLines):
 
     is_running_text = True
 
-    def _rows(self, start: Place) -> Rows:
+    def _rows(self, start: ReadPosition) -> Rows:
         try:
             with io.TextIOWrapper(open_bytes(self.path), encoding="utf-8-sig") as file:
                 for skipped in range(0, start.row, PASSAGE_CHARACTERS):
@@ -218,14 +218,14 @@ class WholeTextFile(FileOfLines):
                     cut = words.end() if words else PASSAGE_CHARACTERS
                     passage = Passage(text[:cut], starts=not done, ends=ends)
                     done, text = done + len(passage.text), text[cut:]
-                    yield (passage.text if passage.starts and ends else passage), Place(done)
+                    yield (passage.text if passage.starts and ends else passage), ReadPosition(done)
         except UnicodeDecodeError:
-            deque(self._lines(Place()), maxlen=0)  # raises an error that names the line
+            deque(self._lines(ReadPosition()), maxlen=0)  # raises an error that names the line
             raise
 
 
 @dataclass
-class DatasetShard(Part):
+class DatasetShard(SourcePart):
     name: str
     dataset: Any  # a datasets.IterableDataset
     index: int
@@ -234,10 +234,10 @@ class DatasetShard(Part):
     def __str__(self) -> str:
         return f"{self.name} (shard {self.index})"
 
-    def _rows(self, start: Place) -> Rows:
+    def _rows(self, start: ReadPosition) -> Rows:
         shard = self.dataset.shard(self.dataset.num_shards, self.index)
         for number, row in enumerate(islice(shard, start.row, None), start.row + 1):
-            yield self._cell(row, self.column, Place(number)), Place(number)
+            yield self._cell(row, self.column, ReadPosition(number)), ReadPosition(number)
 
 
 class Bookmark(NamedTuple):
@@ -252,11 +252,11 @@ BEGINNING = Bookmark()
 
 
 def read_documents(
-    parts: Sequence[Part], start: Bookmark = BEGINNING, counts: Counter[str] | None = None
+    parts: Sequence[SourcePart], start: Bookmark = BEGINNING, counts: Counter[str] | None = None
 ) -> Iterator[tuple[Passage, Bookmark]]:
     """Yield the parts' text from `start` on. `counts["blank"]` grows with each blank document that is left out."""
-    place = Place(start.row, start.byte)
+    place = ReadPosition(start.row, start.byte)
     for index in range(start.part, len(parts)):
         for passage, after in parts[index].documents(place, Counter() if counts is None else counts):
             yield passage, Bookmark(index, *after)
-        place = Place()
+        place = ReadPosition()

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import xxhash
 
-from sharded_sf.pretrain.data.documents import Part, Passage, read_documents
+from sharded_sf.pretrain.data.documents import Passage, SourcePart, read_documents
 from sharded_sf.pretrain.data.tokenizer import Tokenizer
 
 HOLD_OUT_ONE_IN = 10
@@ -36,7 +36,7 @@ class Holdout:
         self.unused_tokens = len(tokens) - len(self.packed[-1])
 
 
-def from_own_parts(parts: Sequence[Part], tokenizer: Tokenizer, budget: int) -> Holdout:
+def from_own_parts(parts: Sequence[SourcePart], tokenizer: Tokenizer, budget: int) -> Holdout:
     """Take the start of files, or of a split, that are meant for validation."""
     holdout = Holdout()
     for passage, _ in read_documents(parts):
@@ -46,7 +46,7 @@ def from_own_parts(parts: Sequence[Part], tokenizer: Tokenizer, budget: int) -> 
     return holdout
 
 
-def from_training_parts(parts: Sequence[Part], tokenizer: Tokenizer, budget: int) -> Holdout:
+def from_training_parts(parts: Sequence[SourcePart], tokenizer: Tokenizer, budget: int) -> Holdout:
     """Take every tenth document up to the budget. Of a document that is too long, take only the start."""
     holdout, size = Holdout(), _SourceSize(parts)
     taken = 0  # characters of the present document
@@ -70,7 +70,7 @@ def from_training_parts(parts: Sequence[Part], tokenizer: Tokenizer, budget: int
 class _SourceSize:
     """Counts a source's characters, reading no further than each question needs."""
 
-    def __init__(self, parts: Sequence[Part]) -> None:
+    def __init__(self, parts: Sequence[SourcePart]) -> None:
         self._passages, self._counted = read_documents(parts), 0
 
     def up_to(self, limit: int) -> int:
@@ -79,7 +79,7 @@ class _SourceSize:
         return min(self._counted, limit)
 
 
-def _every_tenth(parts: Sequence[Part]) -> Iterator[tuple[Passage, bool]]:
+def _every_tenth(parts: Sequence[SourcePart]) -> Iterator[tuple[Passage, bool]]:
     number = -1
     for passage, after in read_documents(parts):
         number += passage.starts

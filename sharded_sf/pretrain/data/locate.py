@@ -16,7 +16,7 @@ from sharded_sf.pretrain.data.documents import (
     DatasetShard,
     JsonLinesFile,
     ParquetFile,
-    Part,
+    SourcePart,
     TextFile,
     WholeTextFile,
 )
@@ -207,8 +207,8 @@ def _require_no_split(source: SourceConfig, *, divided: bool) -> None:
             raise ConfigError(f"{source.path} names plain files, with no subset or split of that name: {remedy}")
 
 
-def file_parts(files: Sequence[Path], source: SourceConfig) -> list[Part]:
-    parts: list[Part] = []
+def file_parts(files: Sequence[Path], source: SourceConfig) -> list[SourcePart]:
+    parts: list[SourcePart] = []
     for path in files:
         kind = format_of(path)
         if kind == ".parquet":
@@ -227,7 +227,7 @@ def file_parts(files: Sequence[Path], source: SourceConfig) -> list[Part]:
     return parts
 
 
-def dataset_parts(source: SourceConfig, split: str) -> list[Part]:
+def dataset_parts(source: SourceConfig, split: str) -> list[SourcePart]:
     assert source.path is not None
     path = str(Path(source.path).expanduser())
     if not _is_saved_dataset(path):
@@ -251,5 +251,5 @@ def _stream(label: str, path: str, **options: Any) -> Any:
         raise DataError(f"{label} {where}does not load as a dataset: {error}") from None
 
 
-def _shards(name: str, dataset: Any, source: SourceConfig) -> list[Part]:
+def _shards(name: str, dataset: Any, source: SourceConfig) -> list[SourcePart]:
     return [DatasetShard(name, dataset, index, source.text_column) for index in range(dataset.num_shards)]

@@ -15,7 +15,7 @@ class OutOfData(Exception):
 
 
 @dataclass(kw_only=True)
-class Order:
+class SequenceOrder:
     """How a source's tokens become sequences."""
 
     length: int  # one more than the context: the last token is only a label
@@ -28,7 +28,7 @@ class Source(ABC):
     """An endless, or else finite, series of sequences that the seed fixes."""
 
     name: str
-    order: Order
+    order: SequenceOrder
     fingerprint: str
     origin: str  # its path and size, for messages
     validation: np.ndarray

@@ -10,11 +10,11 @@ from sharded_sf.pretrain.config import DataConfig, SourceConfig, TrainConfig
 from sharded_sf.pretrain.data import fingerprint, locate, shards
 from sharded_sf.pretrain.data.corpus import Corpus
 from sharded_sf.pretrain.data.holdout import HOLD_OUT_ONE_IN
-from sharded_sf.pretrain.data.source import Order, Source
+from sharded_sf.pretrain.data.source import SequenceOrder, Source
 from sharded_sf.pretrain.data.stream import Stream
-from sharded_sf.pretrain.data.token_formats import Layout, layouts_of
+from sharded_sf.pretrain.data.token_formats import TokenFileLayout, layouts_of
 from sharded_sf.pretrain.data.tokenizer import BYTES, Tokenizer
-from sharded_sf.pretrain.data.tokens import TokenArray, TokenFiles, Tokens, Windows
+from sharded_sf.pretrain.data.tokens import TokenArray, TokenFiles, Tokens, TokenWindows
 from sharded_sf.pretrain.errors import ConfigError, DataError
 
 log = logging.getLogger(__name__)
@@ -41,7 +41,7 @@ def open_sources(config: TrainConfig, tokenizer: Tokenizer) -> list[Source]:
     names = [source.name or source.path or "Python's standard library" for source in config.data.mix]
     if len(set(names)) < len(names):
         raise ConfigError(f"each source needs a name of its own, but they are called {names}")
-    order = Order(length=config.context + 1, seed=config.seed, repeat=config.data.repeat)
+    order = SequenceOrder(length=config.context + 1, seed=config.seed, repeat=config.data.repeat)
     budget = config.data.validation_tokens
     corpora = {
         name: Corpus(source, tokenizer, budget)
@@ -79,7 +79,9 @@ def _holds_text(source: SourceConfig) -> bool:
     return locate.is_dataset(source.path) or not locate.holds_tokens(source.path)
 
 
-def _open_tokens(name: str, source: SourceConfig, tokenizer: Tokenizer, order: Order, budget: int) -> Windows:
+def _open_tokens(
+    name: str, source: SourceConfig, tokenizer: Tokenizer, order: SequenceOrder, budget: int
+) -> TokenWindows:
     tokens: Tokens
     validation: Tokens
     paths: list[Path] = []
@@ -91,7 +93,9 @@ def _open_tokens(name: str, source: SourceConfig, tokenizer: Tokenizer, order: O
     else:
         (paths, validation_paths, remarks), dtype = _token_paths(source, tokenizer)
         if shards.is_shard_folder(source.path):
-            layouts = [Layout(path, dtype, path.stat().st_size // dtype.itemsize) for path in paths + validation_paths]
+            layouts = [
+                TokenFileLayout(path, dtype, path.stat().st_size // dtype.itemsize) for path in paths + validation_paths
+            ]
         else:
             layouts = layouts_of(paths + validation_paths, dtype, source.token_dtype)
             remarks.append(f"read as {', '.join(sorted({layout.dtype.name for layout in layouts}))}")
@@ -106,7 +110,7 @@ def _open_tokens(name: str, source: SourceConfig, tokenizer: Tokenizer, order: O
         raise DataError(f"{source.validation_path or source.path} holds too few tokens to validate on")
     message = "%s: %d tokens are for training and %d for validation; %d that fill no sequence are dropped"
     log.info(message, name, training_tokens, len(validation), training_tokens % order.length)
-    return Windows(
+    return TokenWindows(
         name=name,
         order=order,
         fingerprint=fingerprint.of_value([content, training_tokens]),
@@ -117,7 +121,7 @@ def _open_tokens(name: str, source: SourceConfig, tokenizer: Tokenizer, order: O
     )
 
 
-def _require_document_ends(source: Windows, tokenizer: Tokenizer) -> None:
+def _require_document_ends(source: TokenWindows, tokenizer: Tokenizer) -> None:
     length = min(len(source.tokens), _SEARCHED_FOR_ENDS)
     if tokenizer.end_of_text not in source.tokens.rows([0, len(source.tokens) - length], length):
         raise DataError(

@@ -12,7 +12,7 @@ from sharded_sf.pretrain.data.source import Source
 from sharded_sf.pretrain.data.tokenizer import Tokenizer
 
 
-class Block(NamedTuple):
+class BlockRecipe(NamedTuple):
     """Enough to make a block of tokens again."""
 
     epoch: int = 0
@@ -26,10 +26,10 @@ class Stream(Source):
 
     corpus: Corpus
     tokenizer: Tokenizer
-    _block: Block = field(default_factory=Block)
+    _block: BlockRecipe = field(default_factory=BlockRecipe)
     _used: int = 0
     _tokens: np.ndarray = field(default_factory=lambda: np.empty(0))
-    _upcoming: Iterator[tuple[Block, np.ndarray]] | None = None
+    _upcoming: Iterator[tuple[BlockRecipe, np.ndarray]] | None = None
 
     def read(self, first: int, count: int, wanted: np.ndarray) -> np.ndarray:
         if self._upcoming is None:
@@ -51,18 +51,18 @@ class Stream(Source):
         return {"epoch": epoch, "block": number, "start": list(start), "used": self._used}
 
     def seek(self, position: Any) -> None:
-        self._upcoming, self._block, self._used = None, Block(), 0
+        self._upcoming, self._block, self._used = None, BlockRecipe(), 0
         if position is not None:
-            self._block = Block(position["epoch"], position["block"], Bookmark(*position["start"]))
+            self._block = BlockRecipe(position["epoch"], position["block"], Bookmark(*position["start"]))
             self._used = position["used"]
 
-    def _blocks_from(self, block: Block) -> Iterator[tuple[Block, np.ndarray]]:
+    def _blocks_from(self, block: BlockRecipe) -> Iterator[tuple[BlockRecipe, np.ndarray]]:
         while True:
             for passages, end in self.corpus.blocks(block.start):
                 generator = np.random.default_rng([self.order.seed, block.number])
                 yield block, self.tokenizer.pack_passages(_shuffle_documents(passages, generator))
-                block = Block(block.epoch, block.number + 1, end)
-            block = Block(block.epoch + 1, block.number)
+                block = BlockRecipe(block.epoch, block.number + 1, end)
+            block = BlockRecipe(block.epoch + 1, block.number)
             self._start_again(block.epoch)
 
 

@@ -28,7 +28,7 @@ _FEWEST_BYTES_TO_TELL = 128
 _UNWRITTEN_BYTES = 1 << 18
 
 
-class Layout(NamedTuple):
+class TokenFileLayout(NamedTuple):
     """A file holds `tokens` integers of type `dtype`, from byte `offset` to its end."""
 
     path: Path
@@ -43,9 +43,9 @@ class Layout(NamedTuple):
             raise DataError(f"cannot read {self.path}: {error}") from None
 
 
-def layouts_of(paths: Sequence[Path], usual: np.dtype, given: str | None = None) -> list[Layout]:
+def layouts_of(paths: Sequence[Path], usual: np.dtype, given: str | None = None) -> list[TokenFileLayout]:
     """Describe each file. One with no header has the `given` type, or else the `usual` one or a wider one."""
-    layouts: dict[Path, Layout] = {}
+    layouts: dict[Path, TokenFileLayout] = {}
     flat_type = np.dtype(given or usual)
     # The largest come first, so that a file too short to show its width can follow the others.
     for path in sorted(paths, key=lambda path: -path.stat().st_size):
@@ -62,7 +62,7 @@ def layouts_of(paths: Sequence[Path], usual: np.dtype, given: str | None = None)
     return [layouts[path] for path in paths]
 
 
-def _declared_layout(path: Path, size: int, given: str | None) -> Layout | None:
+def _declared_layout(path: Path, size: int, given: str | None) -> TokenFileLayout | None:
     with path.open("rb") as file:
         start = file.read(12)
     if (index := path.with_suffix(".idx")).exists():
@@ -71,24 +71,24 @@ def _declared_layout(path: Path, size: int, given: str | None) -> Layout | None:
         array = np.load(path, "r")
         if array.dtype.kind not in "iu" or not array.flags.c_contiguous:
             raise DataError(f"{path} must hold integers in row-major order, but has {array.dtype}")
-        return _filling(Layout(path, array.dtype, array.size, array.offset), size, "its header")
+        return _filling(TokenFileLayout(path, array.dtype, array.size, array.offset), size, "its header")
     if dtype := _LLM_C_TYPES.get(start[:4]):
         (count,) = struct.unpack("<8xi", start)
-        return _filling(Layout(path, np.dtype(dtype), count, _LLM_C_HEADER_BYTES), size, "its header")
+        return _filling(TokenFileLayout(path, np.dtype(dtype), count, _LLM_C_HEADER_BYTES), size, "its header")
     for magic, name in _OTHER_FORMATS.items():
         if start.startswith(magic):
             raise DataError(f"{path} is {name}: write its tokens with numpy.save")
     return None
 
 
-def _filling(layout: Layout, size: int, authority: str) -> Layout:
+def _filling(layout: TokenFileLayout, size: int, authority: str) -> TokenFileLayout:
     if size != layout.offset + layout.tokens * layout.dtype.itemsize:
         found = max(0, size - layout.offset) // layout.dtype.itemsize
         raise DataError(f"{layout.path} holds {found} tokens, but {authority} says {layout.tokens}")
     return layout
 
 
-def _megatron_layout(path: Path, index: Path, size: int, given: str | None) -> Layout:
+def _megatron_layout(path: Path, index: Path, size: int, given: str | None) -> TokenFileLayout:
     content = np.memmap(index, np.uint8, "r")
     magic, version, code, sequences, bounds = _MEGATRON_HEADER.unpack_from(content.data)
     if (magic, version) != (b"MMIDIDX\0\0", 1) or code not in _MEGATRON_TYPES:
@@ -100,7 +100,7 @@ def _megatron_layout(path: Path, index: Path, size: int, given: str | None) -> L
     offsets = np.frombuffer(content, "<i8", sequences, _MEGATRON_HEADER.size + lengths.nbytes)
     firsts = np.frombuffer(content, "<i8", bounds, _MEGATRON_HEADER.size + lengths.nbytes + offsets.nbytes)
     count = int(offsets[-1]) // dtype.itemsize + int(lengths[-1]) if sequences else 0
-    layout = _filling(Layout(path, dtype, count), size, str(index))
+    layout = _filling(TokenFileLayout(path, dtype, count), size, str(index))
     if count and not given:
         sampled = firsts[:: bounds // 100 + 1]
         starts = offsets[sampled[(sampled > 0) & (sampled < sequences)]] // dtype.itemsize
@@ -137,7 +137,7 @@ def _flat_type(path: Path, dtype: np.dtype, *, may_widen: bool) -> np.dtype:
     return np.dtype(f"<u{width}")
 
 
-def _flat_layout(path: Path, dtype: np.dtype, size: int) -> Layout:
+def _flat_layout(path: Path, dtype: np.dtype, size: int) -> TokenFileLayout:
     if size % dtype.itemsize:
         raise DataError(f"cannot read {path} as {dtype} tokens: it has {size} bytes. Check token_dtype")
-    return Layout(path, dtype, size // dtype.itemsize)
+    return TokenFileLayout(path, dtype, size // dtype.itemsize)

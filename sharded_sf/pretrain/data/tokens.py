@@ -10,7 +10,7 @@ import numpy as np
 
 from sharded_sf.pretrain.data.shuffle import shuffled
 from sharded_sf.pretrain.data.source import Source
-from sharded_sf.pretrain.data.token_formats import Layout
+from sharded_sf.pretrain.data.token_formats import TokenFileLayout
 from sharded_sf.pretrain.errors import DataError, TokenError
 
 _MOST_OPEN_FILES = 512  # each map holds a file descriptor, of which a process often gets 1,024
@@ -38,7 +38,7 @@ class TokenArray:
 class TokenFiles:
     """Memory-mapped files, read as if they were one."""
 
-    def __init__(self, layouts: Sequence[Layout], vocabulary_size: int) -> None:
+    def __init__(self, layouts: Sequence[TokenFileLayout], vocabulary_size: int) -> None:
         self._layouts = [layout for layout in layouts if layout.tokens]
         self._vocabulary_size = vocabulary_size
         self._maps: dict[int, np.ndarray] = {}
@@ -83,7 +83,7 @@ class TokenFiles:
 
 
 @dataclass(kw_only=True)
-class Windows(Source):
+class TokenWindows(Source):
     """Cuts the first `training_tokens` into sequences, and visits each once an epoch, in a random order."""
 
     tokens: Tokens

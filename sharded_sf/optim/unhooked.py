@@ -13,20 +13,20 @@ import torch
 _COPY_METHODS = ("__deepcopy__", "__reduce_ex__")
 
 
-class Strays:
+class UnhookedWeights:
     def __init__(self) -> None:
         self.weights: list[torch.Tensor] = []
         self._versions: list[int] = []
         self._graph_mark: int | None = None
 
-    def watch(self, weights: list[torch.Tensor], look: Callable[[], None]) -> None:
+    def watch(self, weights: list[torch.Tensor], before_read: Callable[[], None]) -> None:
         """From now on, a copy or a pickle of any of these weights is a look."""
         for weight in self.weights:
             for name in _COPY_METHODS:
                 vars(weight).pop(name, None)
         self.weights = weights
         for weight in weights:
-            vars(weight).update({name: partial(_copy_after_looking, weight, name, look) for name in _COPY_METHODS})
+            vars(weight).update({name: partial(_copy_at_x, weight, name, before_read) for name in _COPY_METHODS})
         self.mark()
 
     def mark(self) -> None:
@@ -48,8 +48,8 @@ class Strays:
             weight.detach().copy_(values)
 
 
-def _copy_after_looking(weight: torch.Tensor, name: str, look: Callable[[], None], argument: Any) -> Any:
-    look()
+def _copy_at_x(weight: torch.Tensor, name: str, before_read: Callable[[], None], argument: Any) -> Any:
+    before_read()
     ours = {method: vars(weight).pop(method) for method in _COPY_METHODS if method in vars(weight)}
     try:
         return getattr(weight, name)(argument)

@@ -8,7 +8,7 @@ from sharded_sf.optim.entries import local
 _SAMPLE = 64  # elements
 
 
-class Sample:
+class WeightSample:
     """A few elements of one weight, as the optimizer left them.
 
     An EMA that is copied into the model for validation cannot be told from an edit of y, and would be shifted like one.
