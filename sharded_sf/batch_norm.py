@@ -46,7 +46,10 @@ def averaged_batch_norm(
 
 
 def _gathering_layers(model: torch.nn.Module) -> list[_BatchNorm]:
-    """The layers whose statistics training gathers. With the whole model in eval mode, none can be told frozen."""
+    """Return the layers whose statistics training gathers.
+
+    With the whole model in eval mode, none can be told frozen.
+    """
     layers = [layer for layer in model.modules() if isinstance(layer, _BatchNorm) and layer.track_running_stats]
     # Leaves only: a wrapper such as DDP stays in training mode when eval() is called on the model inside it.
     training = any(module.training for module in model.modules() if not list(module.children()))

@@ -56,7 +56,10 @@ class ScheduleFreeCallback(TrainerCallback):
         unwrap(optimizer).eval()  # for code that reads the parameters directly, such as peft's merge
 
     def _remake_schedule(self, args: Any, scheduler: LambdaLR, steps: int, rate: float, rate_from_args: bool) -> None:
-        """No event comes before Trainer makes its schedule, with its linear decay and for the optimizer's `rate`."""
+        """Replace the schedule that Trainer has made.
+
+        No event comes before Trainer makes its schedule, with its linear decay and for the optimizer's `rate`.
+        """
         kind = args.lr_scheduler_type
         trainers_own = _schedule(args, kind, steps, rate)
         if any(
@@ -110,7 +113,7 @@ def _deepspeed_config() -> dict[str, Any]:
 
 
 def _schedule(args: Any, kind: str, steps: int, rate: float) -> Callable[[int], float]:
-    """The factor on the rate at each step, as Trainer would make it."""
+    """Return the factor on the rate at each step, as Trainer would make it."""
     stand_in, warmup = torch.optim.SGD([torch.zeros(())], rate), args.get_warmup_steps(steps)
     made = get_scheduler(kind, stand_in, warmup, steps, args.lr_scheduler_kwargs)
     return made.lr_lambdas[0] if isinstance(made, LambdaLR) else lambda step: math.nan

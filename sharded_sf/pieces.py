@@ -15,7 +15,7 @@ class Block(NamedTuple):
     first: int
 
     def common(self, other: Self) -> list[range]:
-        """The indices, in each dimension, that both blocks hold."""
+        """Return the indices, in each dimension, that both blocks hold."""
         sides = zip(self.offset, self.size, other.offset, other.size, strict=True)
         return [range(max(a, b), min(a + a_size, b + b_size)) for a, a_size, b, b_size in sides]
 
@@ -71,7 +71,7 @@ class Piece:
         return self.size == self.shape
 
     def simplified(self) -> Self:
-        """The same elements as a flat range if they are one, as a shard of whole rows is."""
+        """Return the same elements as a flat range if they are one, as a shard of whole rows is."""
         if self.is_flat:
             return self
         low, high = self.span
@@ -86,13 +86,13 @@ class Piece:
         return type(self)(name, self.shape, self.offset, self.size, self.start, self.stop)
 
     def count_before(self, index: int) -> int:
-        """How many of the piece's elements come before a row-major index of the whole tensor."""
+        """Return how many of the piece's elements come before a row-major index of the whole tensor."""
         if self.is_flat:
             return min(max(index - self.start, 0), self.numel)
         return bisect_left(range(self.start, self.stop), index, key=self._index_in_tensor)
 
     def blocks(self) -> Iterator[Block]:
-        """The piece as boxes, in order: the rest of a row, whole rows, the start of a row, and so on."""
+        """Yield the piece as boxes, in order: the rest of a row, whole rows, the start of a row, and so on."""
         if not self.size and self.numel:
             yield Block((), (), 0)
             return
@@ -109,7 +109,7 @@ class Piece:
             at += count * stride
 
     def overlap(self, other: Self) -> int:
-        """How many elements two pieces of one tensor share."""
+        """Return how many elements two pieces of one tensor share."""
         if self.is_flat and other.is_flat:
             return max(0, min(self.stop, other.stop) - max(self.start, other.start))
         return sum(prod(map(len, a.common(b))) for a in self.blocks() for b in other.blocks())

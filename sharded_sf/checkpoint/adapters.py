@@ -132,7 +132,10 @@ def _config_as_saved(model: Any, adapter: str) -> dict[str, Any]:
 
 
 def _check_settings(saved: dict[str, Any], own: dict[str, Any]) -> None:
-    """The same weights compute something else with another `lora_alpha`, for example."""
+    """Refuse an adapter that was saved with other settings.
+
+    The same weights compute something else with another `lora_alpha`, for example.
+    """
     differences = []
     for key in sorted((saved.keys() & own.keys()).difference(_INCIDENTAL_SETTINGS)):
         both_plain = key == "init_lora_weights" and saved[key] in _PLAIN_STARTS and own[key] in _PLAIN_STARTS
@@ -143,6 +146,6 @@ def _check_settings(saved: dict[str, Any], own: dict[str, Any]) -> None:
 
 
 def _in_any_order(value: Any) -> Any:
-    """`peft` writes a set of names as a list."""
+    """Make lists of names comparable whatever their order, because `peft` writes a set as a list."""
     is_names = isinstance(value, list) and all(isinstance(item, str) for item in value)
     return set(value) if is_names else value

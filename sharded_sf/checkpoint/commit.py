@@ -31,7 +31,10 @@ class WriteReceipt(NamedTuple):
 def write_and_commit(
     folder: Path, contents: CheckpointContents, entries: list[FileEntry], replica: int | None, ranks: Ranks
 ) -> None:
-    """Each rank gives its own view of the run, the entries that it is to write, and its `writing_replica`."""
+    """Write this rank's file, and commit the checkpoint once all ranks have.
+
+    Each rank gives its own view of the run, the entries that it is to write, and its `writing_replica`.
+    """
     own, leader = contents.manifest, ranks.rank == 0
     manifest = _common_manifest(own, entries, ranks)
     prefix = save_prefix(manifest.save_id)
@@ -64,7 +67,7 @@ def write_and_commit(
 
 
 def _common_manifest(own: Manifest, entries: list[FileEntry], ranks: Ranks) -> Manifest:
-    """Rank 0's view, except that a tensor of which it writes nothing is described by a rank that does."""
+    """Return rank 0's manifest, in which a tensor of which rank 0 writes nothing is described by a rank that does."""
     leaders, known = ranks.broadcast((own, {entry.piece.name for entry in entries}))
     begun_here = (entry.piece.name for entry in entries if entry.piece.position == 0)
     described = ranks.all_reduce({name: own.tensors[name] for name in begun_here if name not in known}, or_)
@@ -72,7 +75,10 @@ def _common_manifest(own: Manifest, entries: list[FileEntry], ranks: Ranks) -> M
 
 
 def files_in_order(receipts: list[WriteReceipt]) -> dict[str, FileInfo]:
-    """The order of their pieces, which `FileSearch` counts on: the replicas of one shard stand side by side."""
+    """List the files in the order of their pieces, which `FileSearch` counts on.
+
+    The replicas of one shard stand side by side.
+    """
     shards_so_far = Counter[int | None]()
     places = []
     for rank, receipt in enumerate(receipts):
@@ -120,7 +126,7 @@ def _commit(folder: Path, manifest: Manifest, draft: Path) -> None:
 
 
 def _files_in(folder: Path) -> set[str]:
-    """The files of the checkpoint that is there now."""
+    """Return the files of the checkpoint that is there now."""
     try:
         return _files_of(read_manifest(folder))
     except CheckpointError:  # there is none, or it is too damaged to name its files

@@ -35,7 +35,10 @@ _MOMENTS = {
 
 
 class MethodConversion:
-    """`manifest` describes the state that the live optimizers get. It has their own hyperparameters."""
+    """Presents a checkpoint of one method as a checkpoint of the live optimizers' method.
+
+    `manifest` describes the state that the live optimizers get. It has their own hyperparameters.
+    """
 
     def __init__(self, live: LiveRun, saved: Manifest, sources: Sources) -> None:
         self._saved = saved
@@ -52,7 +55,7 @@ class MethodConversion:
             self.manifest.tensors[source] = replace(info, slots=slots, counters=counters, group=shard.group)
 
     def reader(self, read: Read) -> Read:
-        """Reads the new slots, given a way to read the saved ones."""
+        """Return a function that reads the new slots, given one that reads the saved ones."""
 
         def read_converted(slot: str, piece: Piece) -> np.ndarray:
             info, dtype = self._saved.tensors[piece.name], self.manifest.tensors[piece.name].slots[slot]
@@ -86,7 +89,7 @@ class MethodConversion:
         return slots, {"step": float(info.step), "step.dtype": "float32"} if is_torchs else {"step": info.step}
 
     def _bias_ratio(self, info: TensorInfo, group: dict[str, Any]) -> float:
-        """What keeps v̂ = v / (1 − β2ᵗ) as it is when β2 changes."""
+        """Return the factor on v that keeps v̂ = v / (1 − β2ᵗ) as it is when β2 changes."""
         new_beta = float(group["betas"][1])
         old_beta = self._saved.groups[info.group or 0].get("betas", (None, new_beta))[1]
         return (1 - new_beta**info.step) / (1 - old_beta**info.step)
@@ -101,7 +104,7 @@ def changes_method(live: LiveRun, saved: Manifest, sources: Sources) -> bool:
 
 
 def obstacle_to_change(saved: Manifest, method: str) -> str | None:
-    """Why a checkpoint cannot go on under a method, as far as its manifest tells."""
+    """Say why a checkpoint cannot go on under a method, as far as its manifest tells."""
     for name, info in saved.tensors.items():
         old = saved.owner_of(info).method if info.group is not None and info.step else method
         if old != method and (obstacle := _obstacle(name, info, old, method, is_matrix=method.endswith("Muon"))):

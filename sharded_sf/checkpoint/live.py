@@ -30,7 +30,7 @@ def dtype_name(dtype: torch.dtype | np.dtype) -> str:
 
 
 def to_numpy(flat: torch.Tensor) -> np.ndarray:
-    """A view, for a contiguous tensor on the host."""
+    """Return a view, for a contiguous tensor on the host."""
     if not flat.numel():
         return empty(0, dtype_name(flat.dtype))
     dense = flat.cpu().contiguous().as_strided(flat.shape, (1,))  # one element may have any stride
@@ -43,7 +43,7 @@ def to_torch(flat: np.ndarray) -> torch.Tensor:
 
 
 def as_json(value: Any, what: str) -> Any:
-    """A copy as it will read back. A tensor or a numpy value of one element becomes a number."""
+    """Return a copy as it will read back. A tensor or a numpy value of one element becomes a number."""
 
     def number(item: Any) -> Any:
         if isinstance(item, torch.Tensor | np.ndarray | np.generic) and prod(item.shape) == 1:
@@ -80,7 +80,7 @@ class LocalPiece(NamedTuple):
         return self.span.piece
 
     def start_of(self, part: Piece) -> int:
-        """Where a part of the piece begins among the shard's elements."""
+        """Return where a part of the piece begins among the shard's elements."""
         return self.span.offset + self.piece.count_before(part.span[0])
 
 
@@ -136,7 +136,9 @@ class LiveRun:
 
     @contextmanager
     def loading(self, incoming: Mapping[Shard, TensorInfo | None]) -> Iterator[None]:
-        """Enter on every rank, once nothing can go wrong, with what is saved of each shard; None is the weight alone.
+        """Make room in the optimizers for saved state, which the block then writes.
+
+        Enter on every rank, once nothing can go wrong, with what is saved of each shard; None is the weight alone.
 
         Inside, `write` each shard. Afterwards the model computes with what was loaded.
         """
@@ -153,7 +155,7 @@ class LiveRun:
         torch.clear_autocast_cache()
 
     def describe(self) -> Manifest:
-        """The manifest of a save made now, as yet without files."""
+        """Return the manifest of a save made now, as yet without files."""
         buffers = set(TensorNames.of(self.engine.module).buffers.values())
         tensors = {}
         for name, ((shard, span), *_) in self.held.items():
@@ -178,7 +180,7 @@ class LiveRun:
         )
 
     def modules_with_extra_state(self) -> dict[str, torch.nn.Module]:
-        """By the key that `state_dict()` gives it."""
+        """Return the modules that have extra state, by the key that `state_dict()` gives it."""
         modules, none = named_modules(self.engine.module), torch.nn.Module.get_extra_state
         return {f"{prefix}_extra_state": m for prefix, m in modules if type(m).get_extra_state is not none}
 
@@ -194,7 +196,10 @@ class LiveRun:
             self.state_of(held.shard).write(held.shard.tensor, held.start_of(part), tensors, storage)
 
     def synchronize(self) -> None:
-        """Other threads use the device's default stream, which does not wait for the caller's."""
+        """Wait for the device, so that another thread can read what was written.
+
+        Other threads use the device's default stream, which does not wait for the caller's.
+        """
         if self._device is not None:
             torch.accelerator.synchronize()
 

@@ -61,7 +61,7 @@ def check_state(live: LiveRun, manifest: Manifest, sources: Sources) -> None:
 
 
 def match_groups(live: LiveRun, manifest: Manifest, sources: Sources) -> dict[int, dict[str, Any]]:
-    """The saved hyperparameters for each live group, found by the names of its parameters."""
+    """Return the saved hyperparameters for each live group, found by the names of its parameters."""
     members: dict[int, dict[str, dict[str, Any]]] = {}
     for name, (held, *_) in live.held.items():
         saved = manifest.tensors[sources[name][0]].group
@@ -83,7 +83,7 @@ def _has_state(info: TensorInfo) -> bool:
 
 
 def _common(values: Mapping[str, dict[str, Any]], place: str) -> dict[str, Any]:
-    """What all these parameters were saved with."""
+    """Return what all these parameters were saved with."""
     first, ours = next(iter(values.items()), ("", {}))
     for name, theirs in values.items():
         if theirs != ours:

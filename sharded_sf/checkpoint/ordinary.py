@@ -112,7 +112,10 @@ def _map_folder(folder: Path, candidates: tuple[str, ...]) -> dict[str, torch.Te
 
 
 def _map_file(path: Path) -> dict[str, torch.Tensor]:
-    """The tensors are views of the mapped file, so a rank reads only the pages of its own pieces."""
+    """Map a file of weights into memory.
+
+    The tensors are views of the mapped file, so a rank reads only the pages of its own pieces.
+    """
     with naming_errors(path):
         try:
             if path.suffix == ".bin":  # files from before torch 1.6 cannot be mapped

@@ -43,7 +43,7 @@ class PendingSave:
             self._thread.start()
 
     def done(self) -> bool:
-        """Whether `wait` would return at once on this rank."""
+        """Tell whether `wait` would return at once on this rank."""
         return not self._thread.is_alive()
 
     def wait(self) -> None:

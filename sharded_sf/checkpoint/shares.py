@@ -34,7 +34,10 @@ def writing_replica(live: LiveRun) -> int | None:
 
 
 def _writers_of(shard: Shard) -> range:
-    """The writers are spread over the replicas, so that they lie on different nodes."""
+    """Return the replicas that write a shard.
+
+    The writers are spread over the replicas, so that they lie on different nodes.
+    """
     return range(0, shard.replicas, -(-shard.replicas // MOST_WRITERS))
 
 

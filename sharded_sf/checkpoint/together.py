@@ -15,7 +15,10 @@ class _Failures(NamedTuple):
 
 @contextmanager
 def together(ranks: Ranks) -> Iterator[None]:
-    """All ranks leave the block at once, and all raise if any did. It must hold no collective."""
+    """Run a block that succeeds on all ranks, or raises on all.
+
+    All ranks leave the block at once, and all raise if any did. It must hold no collective.
+    """
     failure, own = None, _Failures([], "")
     try:
         yield

@@ -15,7 +15,7 @@ from sharded_sf.engines.replicated import DDP, Replicated, is_flattened
 
 
 def describe_engine(model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> Engine:
-    """The engine that trains `model`, which is what the engine returned, with any bare optimizer."""
+    """Return the engine that trains `model`, which is what the engine returned, with any bare optimizer."""
     if "deepspeed" in sys.modules:
         from sharded_sf.engines import deepspeed
 

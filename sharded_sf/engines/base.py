@@ -41,7 +41,10 @@ class Shard:
 
 
 class Engine(ABC):
-    """Under sharding, every rank must call the same methods in the same order."""
+    """How a model and its optimizer are spread over the ranks.
+
+    Under sharding, every rank must call the same methods in the same order.
+    """
 
     sharded = False  # whether ranks hold different pieces
     owns_groups = False  # whether the engine has put tensors of its own in the optimizer's groups
@@ -57,18 +60,18 @@ class Engine(ABC):
 
     @abstractmethod
     def shards(self) -> list[Shard]:
-        """The tensors that the optimizer steps."""
+        """Return the tensors that the optimizer steps."""
 
     @abstractmethod
     def unstepped_shards(self) -> list[Shard]:
-        """The rest of the model's `state_dict()`: buffers, and weights that the optimizer does not have."""
+        """Return the rest of the model's `state_dict()`: buffers, and weights that the optimizer does not have."""
 
     @abstractmethod
     def ties(self) -> dict[str, str]:
-        """Further names of shared tensors, each with the name that the pieces use."""
+        """Return the further names of shared tensors, each with the name that the pieces use."""
 
     def gradient_holders(self, stepped: list[torch.Tensor]) -> list[torch.Tensor]:
-        """The tensors in which autograd leaves the gradients of those that the optimizer steps."""
+        """Return the tensors in which autograd leaves the gradients of those that the optimizer steps."""
         return stepped
 
     def release(self) -> None:
@@ -84,7 +87,7 @@ class Engine(ABC):
         """Raise if another engine has taken the model over since this one was described."""
 
     def counters(self) -> dict[str, Any]:
-        """The engine's own progress, such as its loss scale, as JSON."""
+        """Return the engine's own progress, such as its loss scale, as JSON."""
         return {}
 
     def load_counters(self, counters: dict[str, Any]) -> None:
@@ -98,12 +101,12 @@ class Engine(ABC):
 
     @contextmanager
     def uncounted_step(self) -> Iterator[None]:
-        """Inside, the engine's step neither clips nor advances any counter or schedule."""
+        """Inside this block, the engine's step neither clips nor advances any counter or schedule."""
         yield
 
     @contextmanager
     def editing(self) -> Iterator[None]:
-        """Inside, shards may be written. Afterwards the model keeps no stale copy of a weight."""
+        """Inside this block, shards may be written. Afterwards the model keeps no stale copy of a weight."""
         self.release()
         self._wait_for_device()  # for queued copies out of offloaded shards
         yield
@@ -115,7 +118,7 @@ class Engine(ABC):
             torch.accelerator.synchronize()
 
     def sum_over_shards(self, values: torch.Tensor) -> torch.Tensor:
-        """The sum over the ranks if they hold different pieces, and otherwise `values`."""
+        """Return the sum over the ranks if they hold different pieces, and otherwise `values`."""
         if not self.sharded:
             return values
         # Offloaded state is on the host, which NCCL cannot reduce.

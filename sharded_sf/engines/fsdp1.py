@@ -99,7 +99,10 @@ class FSDP1(Replicated):
 
     @using_private_names("FSDP1")
     def _give_empty_gradients(self, *_: Any) -> None:
-        """FSDP gives an empty view no gradient. With one, every rank steps, counts and reduces the same tensors."""
+        """Give each empty view an empty gradient.
+
+        FSDP gives an empty view no gradient. With one, every rank steps, counts and reduces the same tensors.
+        """
         for handle in (unit._handle for unit in self.units if unit._use_orig_params):
             for view, unused in zip(handle.flat_param._params, handle.flat_param._is_grad_none_mask, strict=True):
                 if not view.numel() and view.requires_grad and not unused and handle.sharded_grad is not None:
@@ -107,7 +110,7 @@ class FSDP1(Replicated):
 
 
 def _replica_of(unit: Any) -> tuple[int, int]:
-    """Which copy of its stretch this rank holds, and of how many."""
+    """Return which copy of its stretch this rank holds, and of how many."""
     if not unit._handle.uses_sharded_strategy:
         return dist.get_rank(), dist.get_world_size()
     if (across := getattr(unit, "_inter_node_pg", None)) is not None:  # hybrid sharding
@@ -128,7 +131,10 @@ def fit_state_dicts(optimizer: Any) -> None:
 
 
 def _allocate_flattened(optimizer: Any) -> None:
-    """Accelerate loads only the entries that a fresh optimizer's state dict has."""
+    """Allocate the state of flattened weights before a state dict is made.
+
+    Accelerate loads only the entries that a fresh optimizer's state dict has.
+    """
     for group in optimizer.param_groups:
         for param in group["params"]:
             if is_flattened(param) and param.requires_grad:
@@ -136,7 +142,10 @@ def _allocate_flattened(optimizer: Any) -> None:
 
 
 def _widen_flattened(optimizer: Any, state_dict: dict[str, Any]) -> None:
-    """FSDP gathers an entry only if all its slots have one type, and broadcasts only tensors. No bit is lost."""
+    """Give all the slots of a flattened weight one type, and make its counters tensors.
+
+    FSDP gathers an entry only if all its slots have one type, and broadcasts only tensors. No bit is lost.
+    """
     for key, _ in _flattened(optimizer, state_dict):
         state_dict["state"][key] = {name: _wide_tensor(value) for name, value in state_dict["state"][key].items()}
 
@@ -148,7 +157,10 @@ def _wide_tensor(value: Any) -> torch.Tensor:
 
 
 def _drop_empty_views(optimizer: Any, state_dict: dict[str, Any]) -> dict[str, Any]:
-    """For a weight of which this rank holds nothing, FSDP passes the live entry, not the saved one."""
+    """Take the entries of empty views out of a state dict that is being loaded.
+
+    For a weight of which this rank holds nothing, FSDP passes the live entry, not the saved one.
+    """
     state = state_dict["state"]
     empty = (key for key, param in _flattened(optimizer, state_dict) if not param.numel())
     live = {key for key in empty if not torch.is_tensor(state[key].get("step"))}  # saved counters are tensors
@@ -156,7 +168,7 @@ def _drop_empty_views(optimizer: Any, state_dict: dict[str, Any]) -> dict[str, A
 
 
 def _flattened(optimizer: Any, state_dict: dict[str, Any]) -> list[tuple[Any, torch.Tensor]]:
-    """The flattened weights that have an entry in a state dict, each with its key there."""
+    """Return the flattened weights that have an entry in a state dict, each with its key there."""
     keys = (key for group in state_dict["param_groups"] for key in group["params"])
     pairs = zip(keys, parameters_of(optimizer), strict=False)
     return [(key, param) for key, param in pairs if is_flattened(param) and key in state_dict["state"]]

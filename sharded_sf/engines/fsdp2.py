@@ -54,7 +54,7 @@ class FSDP2(Replicated):
         )
 
     def _copy_of(self, mesh: DeviceMesh) -> tuple[int, int]:
-        """Which copy this is, and of how many, of a tensor whose mesh leaves out some ranks."""
+        """Return which copy this is, and of how many, of a tensor whose mesh leaves out some ranks."""
         if mesh.size() == dist.get_world_size():
             return 0, 1
         if mesh not in self._mesh_copies:

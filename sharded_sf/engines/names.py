@@ -10,7 +10,7 @@ from sharded_sf.foreign_names import WRAPPED_MODULE
 
 
 def wrapper_chain(model: Module) -> Iterator[Module]:
-    """The wrappers around a module from the outside in, and then the module."""
+    """Yield the wrappers around a module from the outside in, and then the module."""
     yield model
     # By class, not by attribute: a model may well have a child of its own that is called "module".
     for kind in type(model).__mro__:
@@ -24,7 +24,7 @@ def bare_module(model: Module) -> Module:
 
 
 def named_modules(model: Module, prefix: str = "") -> Iterator[tuple[str, Module]]:
-    """Each bare module with the prefix of its tensors' names. A shared module comes once for each name."""
+    """Yield each bare module with the prefix of its tensors' names. A shared module comes once for each name."""
     module = bare_module(model)
     yield prefix, module
     for name, child in module._modules.items():
@@ -34,7 +34,7 @@ def named_modules(model: Module, prefix: str = "") -> Iterator[tuple[str, Module
 
 @dataclass
 class TensorNames:
-    """What `state_dict()` holds. A shared tensor goes by its first name, and `ties` has the others."""
+    """The names in a model's `state_dict()`. A shared tensor goes by its first name, and `ties` has the others."""
 
     parameters: dict[torch.Tensor, str]
     buffers: dict[torch.Tensor, str]

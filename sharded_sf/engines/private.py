@@ -8,7 +8,10 @@ import torch
 
 @contextmanager
 def using_private_names(feature: str) -> Iterator[None]:
-    """Use it as a decorator, on a function that imports its private names itself."""
+    """Turn a missing private name into an error that says which version of torch lacks it.
+
+    Use it as a decorator, on a function that imports its private names itself.
+    """
     try:
         yield
     except (AttributeError, ImportError) as error:

@@ -12,7 +12,7 @@ from sharded_sf.pieces import Piece
 
 
 def is_flattened(param: torch.Tensor) -> bool:
-    """Whether FSDP1 has taken a weight over."""
+    """Tell whether FSDP1 has taken a weight over."""
     return hasattr(param, "_fsdp_flattened")
 
 
@@ -49,7 +49,7 @@ class Replicated(Engine):
         return TensorNames.of(self.module)
 
     def shard(self, tensor: torch.Tensor, name: str) -> Shard:
-        """What this rank holds of one of the model's tensors."""
+        """Return what this rank holds of one of the model's tensors."""
         rank, ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
         span = Span(0, Piece.whole(name, tuple(tensor.shape)), tensor.dtype)
         return Shard(tensor, (span,), replica=rank, replicas=ranks, replicas_agree=self.gradients_are_averaged)

@@ -7,7 +7,7 @@ from torch.optim import Optimizer
 
 
 def optimizers_in(wrapper: Any) -> list[Optimizer]:
-    """The optimizers that do the work, in an optimizer, in any wrapper or container of them, or in a list."""
+    """Return the optimizers that do the work, in an optimizer, in any wrapper or container of them, or in a list."""
     if isinstance(wrapper, list | tuple):
         return list(dict.fromkeys(found for item in wrapper for found in optimizers_in(item)))
     if inner := list(_held_by(wrapper)):
@@ -16,7 +16,7 @@ def optimizers_in(wrapper: Any) -> list[Optimizer]:
 
 
 def checked_optimizers_in(wrapper: Any) -> list[Optimizer]:
-    """As `optimizers_in`, but refuses a wrapper that trains weights which those optimizers do not have."""
+    """Return `optimizers_in`, but refuse a wrapper that trains weights which those optimizers do not have."""
     found = optimizers_in(wrapper)
     if not found:
         raise TypeError(f"an optimizer was expected, not a {type(wrapper).__name__}")
@@ -31,7 +31,7 @@ def checked_optimizers_in(wrapper: Any) -> list[Optimizer]:
 
 
 def unwrap(wrapper: Any) -> Any:
-    """The one optimizer inside Accelerate's, DeepSpeed's or another stack's wrapper."""
+    """Return the one optimizer inside Accelerate's, DeepSpeed's or another stack's wrapper."""
     found = checked_optimizers_in(wrapper)
     if len(found) > 1:
         raise TypeError(f"one optimizer was expected, but this {type(wrapper).__name__} holds {len(found)}")

@@ -87,7 +87,10 @@ def exportable_adapter(
 
 
 def _is_running_statistic(name: str) -> bool:
-    """BatchNorm updates these even when it is frozen, except in the original of a module that `peft` has copied."""
+    """Tell whether a buffer is one of BatchNorm's running statistics.
+
+    BatchNorm updates these even when it is frozen, except in the original of a module that `peft` has copied.
+    """
     return name.endswith(".num_batches_tracked") and ".original_module." not in name
 
 

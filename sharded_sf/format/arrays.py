@@ -46,7 +46,7 @@ def _window(values: np.ndarray, block: Block, sides: list[range]) -> np.ndarray:
 
 
 def read_model(read: Read, tensor: TensorInfo, piece: Piece) -> np.ndarray:
-    """The model's unrounded value: x in any storage, or the weight where there is no x."""
+    """Return the model's unrounded value: x in any storage, or the weight where there is no x."""
     if tensor.model_slot in tensor.slots:
         return read(tensor.model_slot, piece)
     y, d = read("y", piece), read("d", piece)

@@ -184,7 +184,7 @@ def _too_large(name: str, dtype: str) -> CheckpointError:
 
 
 def _config_with_dtype(config: bytes, entries: list[FileEntry]) -> bytes:
-    """`from_pretrained` casts to the config's dtype, so that must be the weights' own."""
+    """Write the weights' type into the model's config, because `from_pretrained` casts to it."""
     numel = Counter[str]()
     for entry in entries:
         numel[entry.dtype] += entry.piece.numel * (entry.dtype in WEIGHT_DTYPES)

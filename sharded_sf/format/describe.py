@@ -64,7 +64,7 @@ def as_text(summary: dict[str, Any]) -> str:
 
 
 def printable(text: str) -> str:
-    """Names come from files; a line break or a terminal's control code in one must show as text."""
+    """Escape line breaks and a terminal's control codes, which a name from a file may hold."""
     return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
 
 

@@ -28,7 +28,7 @@ def write_synced(path: Path, content: bytes) -> None:
 
 
 def make_folder(folder: Path) -> None:
-    """`mkdir -p`, with every new name synced."""
+    """Make a folder and its parents, and sync every new name."""
     missing = [path for path in (folder, *folder.parents) if not path.exists()]
     with naming_errors(folder):
         folder.mkdir(parents=True, exist_ok=True)
@@ -43,7 +43,7 @@ def write_companions(folder: Path, contents: Mapping[str, bytes], prefix: str = 
 
 
 def check_destination(dst: StrPath, sources: Iterable[StrPath], overwrite: bool) -> Path:
-    """The real path of a folder that a conversion may make or replace."""
+    """Return the real path of a folder that a conversion may make or replace."""
     folder = Path(os.path.realpath(dst))
     for src in sources:
         source = Path(os.path.realpath(src))
@@ -60,7 +60,7 @@ def check_destination(dst: StrPath, sources: Iterable[StrPath], overwrite: bool)
 
 @contextmanager
 def staged(folder: Path) -> Iterator[Path]:
-    """A sibling to write in, which takes the place of `folder` if the block succeeds."""
+    """Give the block a sibling folder to write in, which takes the place of `folder` if the block succeeds."""
     make_folder(folder.parent)
     prefix, token = f".{folder.name}.partial-", secrets.token_hex(4)
     for sibling in folder.parent.iterdir():

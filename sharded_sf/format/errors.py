@@ -62,6 +62,6 @@ def expect_choice(value: Any, choices: Any, what: str) -> str:
 
 
 def some_of(names: Any, most: int = 5) -> str:
-    """The first few names, for a message."""
+    """Return the first few names, for a message."""
     names = [str(name) for name in names]
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")

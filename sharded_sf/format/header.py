@@ -60,7 +60,10 @@ def chunk_checksums(data: memoryview, chunk_bytes: int) -> bytes:
 
 
 def encode_header(entries: list[FileEntry], checksums: list[bytearray], save_id: str) -> bytes:
-    """Its length does not depend on the checksums' values, so the data can be written first."""
+    """Return the bytes of a data file's header.
+
+    Its length does not depend on the checksums' values, so the data can be written first.
+    """
     tensors, pieces, at = {}, {}, 0
     for entry, sums in zip(entries, checksums, strict=True):
         piece = entry.piece
@@ -83,7 +86,7 @@ def encode_header(entries: list[FileEntry], checksums: list[bytearray], save_id:
 
 
 def read_header_bytes(folder: Path, name: str, manifest: Manifest) -> bytes:
-    """The header of a file that is shown, by its size and that header's hash, to be the manifest's own."""
+    """Return the header of a file that is shown, by its size and that header's hash, to be the manifest's own."""
     expected = manifest.files[name]
     with naming_errors(folder / name), open_regular(folder / name) as file:
         if (size := os.fstat(file.fileno()).st_size) != expected.size:

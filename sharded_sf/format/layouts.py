@@ -20,7 +20,7 @@ MAX_ENTRIES = 50_000  # keeps a header well under the limit of the safetensors p
 
 
 def save_prefix(save_id: str) -> str:
-    """Every file of a sharded save starts with this, so that two saves can share a folder."""
+    """Return the start of every file name of a sharded save. It lets two saves share a folder."""
     return f"save-{save_id}-"
 
 
@@ -33,7 +33,7 @@ def rank_file_name(save_id: str, rank: int) -> str:
 
 
 def rank_entries(pieces: Iterable[tuple[Piece, Mapping[str, str]]]) -> list[FileEntry]:
-    """The entries of a rank's file, from its pieces and the dtypes of their slots."""
+    """Return the entries of a rank's file, from its pieces and the dtypes of their slots."""
     entries, seen = [], Counter[str]()
     for piece, slots in pieces:
         for slot, dtype in slots.items() if piece.numel else ():
@@ -61,7 +61,7 @@ def plan_ranks(tensors: Mapping[str, TensorInfo], ranks: int, save_id: str) -> P
 
 
 def plan_whole(stem: str, entries: Iterable[FileEntry], max_bytes: int) -> tuple[Plan, dict[str, bytes]]:
-    """Files of whole tensors, named as Hugging Face names them, and their index if there are several."""
+    """Plan files of whole tensors, named as Hugging Face names them, and their index if there are several."""
     groups: list[list[FileEntry]] = [[]]
     held = total = 0
     for entry in entries:
@@ -79,7 +79,7 @@ def plan_whole(stem: str, entries: Iterable[FileEntry], max_bytes: int) -> tuple
 
 
 def parse_size(size: int | str) -> int:
-    """Bytes, from a number or from text such as 5GB (powers of 1000) or 512MiB (of 1024)."""
+    """Read a number of bytes from a number, or from text such as 5GB (powers of 1000) or 512MiB (of 1024)."""
     match = re.fullmatch(r"(\d+(?:\.\d+)?) *(?:([kmgt])(i?))?b?", str(size).strip().lower())
     if match:
         number, unit, binary = match.groups()

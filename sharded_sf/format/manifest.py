@@ -96,7 +96,10 @@ class TensorInfo:
         return self.numel * DTYPES[self.slots[slot]].size
 
     def without_derived_x(self) -> "TensorInfo":
-        """A consolidated checkpoint has an x beside y and d, for the model's sake. It is no state."""
+        """Leave out the x that a consolidated checkpoint has beside y and d.
+
+        It is there for the model's sake, and is no state.
+        """
         if self.model_slot == "x" and self.slots.keys() >= {"y", "d"}:
             return replace(self, slots={slot: dtype for slot, dtype in self.slots.items() if slot != "x"})
         return self
@@ -170,7 +173,10 @@ class Manifest:
 
     @property
     def _implied_owner(self) -> Owner:
-        """Version 1 has one optimizer, and one Schedule-Free method, whatever a subclass of it was called."""
+        """The owner of every group, where the manifest lists none.
+
+        Version 1 has one optimizer, and one Schedule-Free method, whatever a subclass of it was called.
+        """
         return Owner(self.optimizer if self.storage == "plain" else ADAM.method, self.storage)
 
     @property
@@ -195,7 +201,10 @@ class Manifest:
 
 
 def chunk_bytes_for(total_bytes: int) -> int:
-    """Small chunks let a rank check little more than its share. A huge model takes larger ones, to have fewer."""
+    """Choose how many bytes one checksum covers.
+
+    Small chunks let a rank check little more than its share. A huge model takes larger ones, to have fewer.
+    """
     return min(max(1 << 16, 1 << (total_bytes // _MOST_CHUNKS).bit_length()), 1 << 20)
 
 
@@ -208,7 +217,7 @@ def checksum(data: Any) -> str:
 
 
 def encode_with_checksum(document: dict[str, Any]) -> bytes:
-    """JSON whose first key is the checksum of all the bytes after it."""
+    """Encode JSON whose first key is the checksum of all the bytes after it."""
     rest = json.dumps(document).encode()[1:] + b"\n"
     return _PREFIX % checksum(rest).encode() + rest
 
@@ -248,7 +257,7 @@ def parse_json(encoded: bytes | str, what: str) -> dict[str, Any]:
 
 
 def expect_file_name(name: Any) -> str:
-    """A name that can only mean a file directly inside the checkpoint's folder."""
+    """Accept only a name that means a file directly inside the checkpoint's folder."""
     if not re.fullmatch(r"\w[\w.+ -]{0,199}", expect(name, str, "a file's name"), re.ASCII):
         raise CheckpointError(f"{name[:200]!r} is not the plain name of a file in the checkpoint's folder")
     if name == MANIFEST:

@@ -36,6 +36,9 @@ def transformers_config(folder: Path) -> dict[str, Any] | None:
 
 
 def refuse_quantized(config: dict[str, Any]) -> None:
-    """Quantized values mean nothing without their scales, which would be left out as unused."""
+    """Raise if the model's weights are quantized.
+
+    Quantized values mean nothing without their scales, which would be left out as unused.
+    """
     if config.get("quantization_config"):
         raise CheckpointError("the model is quantized; dequantize it with transformers, and save it again")

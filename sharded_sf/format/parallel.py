@@ -17,7 +17,7 @@ THREADS = min(8, 2 * (os.cpu_count() or 1))
 
 
 def parts(piece: Piece, numel: int) -> Iterator[Piece]:
-    """The piece in parts of `numel` elements."""
+    """Cut a piece into parts of `numel` elements."""
     return (piece.part(start, start + numel) for start in range(0, piece.numel, numel))
 
 
@@ -55,6 +55,6 @@ def for_each(work: Callable[[T], object], jobs: Iterable[T]) -> None:
 
 
 def progress_bar(label: str | None, total_bytes: int) -> tqdm:
-    """Drawn only with a label, and only on a terminal."""
+    """Return a progress bar, which is drawn only with a label, and only on a terminal."""
     hidden = None if label else True
     return tqdm(desc=label, total=total_bytes, unit="B", unit_scale=True, disable=hidden)

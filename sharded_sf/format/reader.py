@@ -76,7 +76,7 @@ class Reader:
         self._rows = {key: self._sorted_and_apart(*key, found.pop(key)) for key in list(found)}
 
     def read(self, slot: str, piece: Piece, out: np.ndarray | None = None) -> np.ndarray:
-        """The elements of a piece that lies within what was wanted."""
+        """Return the elements of a piece that lies within what was wanted."""
         if out is None:
             out = empty(piece.numel, self.manifest.tensors[piece.name].slots[slot])
         if piece.numel:

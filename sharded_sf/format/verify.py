@@ -67,7 +67,10 @@ def check_values(values: np.ndarray, subject: str, *, trained: bool) -> None:
 
 
 def trained_names(manifest: Manifest) -> set[str]:
-    """An optimizer may hold frozen weights too. They have no state, but nor has anything under bare SGD."""
+    """Return the names of the tensors that training has changed.
+
+    An optimizer may hold frozen weights too. They have no state, but nor has anything under bare SGD.
+    """
     held = {name for name, info in manifest.tensors.items() if info.kind == "trainable"}
     with_state = {name for name in held if len(manifest.tensors[name].slots) > 1}
     return held if manifest.storage == "plain" and not with_state else with_state

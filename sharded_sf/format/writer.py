@@ -29,7 +29,10 @@ def write_files(
 
 
 class _DataFile:
-    """It is open only during a job, so that any number of files can be written at once."""
+    """A data file that is being written.
+
+    It is open only during a job, so that any number of files can be written at once.
+    """
 
     info: FileInfo
 

@@ -30,7 +30,7 @@ CHUNK, GPU_CHUNK = 1 << 18, 1 << 22
 
 @cache
 def backend(device: torch.device) -> ModuleType | None:
-    """The compiled backend for a device. Without one, eager torch does the work."""
+    """Return the compiled backend for a device. Without one, eager torch does the work."""
     if device.type == "cpu":
         module = import_module("sharded_sf.kernels.cpu")
         return module if module.USABLE else None
@@ -44,7 +44,7 @@ _eager_only = ContextVar("eager_only", default=False)
 
 @contextmanager
 def eager_only() -> Iterator[None]:
-    """Inside, new plans use plain torch operations. That makes a reference for the compiled kernels."""
+    """Inside this block, new plans use plain torch operations. That makes a reference for the compiled kernels."""
     token = _eager_only.set(True)
     try:
         yield
@@ -102,7 +102,9 @@ class KernelBatch:
         moved: Mapping[str, list[int]] | None = None,
         gate: torch.Tensor | None = None,
     ) -> list[PartialSums]:
-        """Job i takes `scalars[scalar_sets[i]]`. `totals` adds up what this returns.
+        """Run the function over all the jobs, and return partial sums.
+
+        Job i takes `scalars[scalar_sets[i]]`. `totals` adds up what this returns.
 
         `moved` has the addresses of any columns that may not be where they were at the last launch. If the boolean
         `gate` is false, nothing is written. A GPU's tables look at it on the device, so the host does not wait for it.
@@ -128,7 +130,7 @@ class KernelBatch:
         return sums
 
     def totals(self, sums: list[PartialSums]) -> torch.Tensor | None:
-        """The total of each run, if the function has totals."""
+        """Return the total of each run, if the function has totals."""
         if not self.has_total:
             return None
         totals = torch.zeros(self.run_count, dtype=torch.float64 if backend(self.device) else None, device=self.device)
@@ -191,7 +193,7 @@ def _can_run_compiled(program: Program, tensors: Sequence[torch.Tensor]) -> bool
 
 
 def _same_dense_layout(tensors: Sequence[torch.Tensor]) -> bool:
-    """Whether each fills one stretch of memory within the first's reach, with its elements in the same order."""
+    """Tell whether each fills one stretch of memory within the first's reach, with its elements in the same order."""
     first = tensors[0]
     if not all(_within_reach(tensor, first.device) and tensor.data_ptr() for tensor in tensors):
         return False

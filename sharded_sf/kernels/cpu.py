@@ -65,7 +65,10 @@ def launch(
 
 @cache
 def _pool(pid: int, threads: int) -> ThreadPoolExecutor:
-    """One for each process, because a fork keeps no threads. numba's own pool would abort in one."""
+    """Return this process's pool of threads.
+
+    One for each process, because a fork keeps no threads. numba's own pool would abort in one.
+    """
     return ThreadPoolExecutor(threads - 1, "sharded_sf")
 
 
@@ -164,7 +167,10 @@ class _Loop:
                 self.uniform[node] = builder.load(_address(builder, factors, row, node.dtype))
 
     def may_stream(self, start: ir.Value, stop: ir.Value) -> ir.Value:
-        """Whether to write past the cache, which saves reading what is only overwritten. It needs whole cache lines."""
+        """Tell whether to write past the cache, which saves reading what is only overwritten.
+
+        It needs whole cache lines.
+        """
         builder, only_written = self.builder, self.program.written - self.program.read
         allowed = builder.icmp_signed("==", builder.sub(stop, start), _I64(BLOCK if only_written else -1))
         for column, (name, _) in enumerate(self.program.operands):
@@ -174,7 +180,7 @@ class _Loop:
         return allowed
 
     def emit(self, start: ir.Value, stop: ir.Value, *, streaming: bool = False) -> ir.Value:
-        """The loop from `start` to `stop`. Returns the total so far."""
+        """Return the loop from `start` to `stop`. Returns the total so far."""
         builder, self.streaming = self.builder, streaming
         with cgutils.for_range_slice(builder, start, stop, _I64(self.lanes), _I64) as (index, _):
             values: list[ir.Value] = []

@@ -13,7 +13,10 @@ Scalars = TypeVar("Scalars", bound=tuple)
 
 
 class Element:
-    """Loads widen to the type of the arithmetic, fp32 or fp64, and stores round to the operand's type."""
+    """One element of each of a kernel's tensors.
+
+    Loads widen to the type of the arithmetic, fp32 or fp64, and stores round to the operand's type.
+    """
 
     def __init__(self, dtypes: dict[str, str]) -> None:
         self.dtypes = dtypes
@@ -37,7 +40,7 @@ class Element:
         bits.emit("store", self._in_memory(name), bits, detail=self._column(name))
 
     def rounded(self, name: str, value: Value) -> Value:
-        """What `load` would give after `store`."""
+        """Return what `load` would give after `store`."""
         return self._widen(name, self._narrow(name, value))
 
     def rounded_to_bf16(self, value: Value) -> Value:
@@ -58,7 +61,7 @@ class Element:
         return self._source("scalar", dtype, self._scalars.setdefault((name, dtype), len(self._scalars)))
 
     def scalars(self, kind: type[Scalars]) -> Scalars:
-        """A named tuple of the scalars that have its fields' names."""
+        """Return a named tuple of the scalars that have its fields' names."""
         fields: Any = kind
         return fields._make(map(self.scalar, fields._fields))
 
@@ -77,7 +80,10 @@ class Element:
         self._total = value if self._total is None else self._total + value
 
     def _varies(self, value: Value) -> bool:
-        """Backends differ in how often they would count a value that is the same for all elements."""
+        """Tell whether a value depends on the element.
+
+        Backends differ in how often they would count a value that is the same for all elements.
+        """
         varies: list[bool] = []
         for node in self._nodes:
             varies.append(node.op in ("load", "position") or any(varies[i] for i in node.inputs))

@@ -87,7 +87,10 @@ def build(name: str, program: Program) -> Any:
 
 @cache
 def _ensure_cache_folder() -> None:
-    """Triton cannot compile without one, and a container's home is often read-only."""
+    """Give Triton a cache folder that it can write to.
+
+    Triton cannot compile without one, and a container's home is often read-only.
+    """
     try:
         Path(triton.knobs.cache.dir).mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=triton.knobs.cache.dir).close()
@@ -96,7 +99,7 @@ def _ensure_cache_folder() -> None:
 
 
 def _statements(program: Program, *, whole: bool) -> list[str]:
-    """The program for a whole, aligned block, which Triton vectorises, or for any other."""
+    """Return the program for a whole, aligned block, which Triton vectorises, or for any other."""
     prefix = "whole" if whole else "any"  # a name that both branches set would have to leave the `if`
     lines = []
     for i, (_, dtype) in enumerate(program.operands):

@@ -45,7 +45,7 @@ class Launcher:
         runs: Callable[[], Sequence[Sequence[ElementRun]]] | None = None,
         factors: torch.Tensor | None = None,
     ) -> torch.Tensor | None:
-        """See `KernelBatch`. `runs` is called only when a new plan is needed."""
+        """Run a function over the columns, as a `KernelBatch`. `runs` is called only when a new plan is needed."""
         batch, moving = self._plan(function, columns, runs)
         return batch.totals(batch.launch(columns, scalars, scalar_sets, factors, moving, self.gate))
 
@@ -79,7 +79,7 @@ class Launcher:
 
 
 def _layout_check(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
-    """A function that tells whether its arguments have the types, devices, shapes and strides of `tensors`."""
+    """Return a function that tells whether its arguments have the types, devices, shapes and strides of `tensors`."""
     try:
         from torch._C._dynamo.guards import TensorGuards  # private, but five times as fast as Python
 

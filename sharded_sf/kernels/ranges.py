@@ -6,7 +6,7 @@ import torch
 
 
 def read_range(tensor: torch.Tensor, start: int, stop: int) -> torch.Tensor:
-    """Elements `start` to `stop` as a flat tensor: a view of a contiguous tensor, and otherwise a copy."""
+    """Return elements `start` to `stop` as a flat tensor: a view of a contiguous tensor, and otherwise a copy."""
     if tensor.is_contiguous():
         return tensor.view(-1)[start:stop]
     return torch.cat([tensor.new_empty(0), *(part.reshape(-1) for part in _parts(tensor, start, stop))])

@@ -11,7 +11,7 @@ def from_bf16(bits: Value) -> Value:
 
 
 def to_bf16(value: Value, nudge: Value | int | None = None) -> Value:
-    """The top 16 bits after adding `nudge` to the rest. By default that rounds to nearest, ties to even."""
+    """Return the top 16 bits after adding `nudge` to the rest. By default that rounds to nearest, ties to even."""
     bits = value.view("int32")
     if nudge is None:
         nudge = ((bits >> 16) & 1) + 0x7FFF
@@ -20,7 +20,7 @@ def to_bf16(value: Value, nudge: Value | int | None = None) -> Value:
 
 
 def split_bf16(value: Value) -> tuple[Value, Value]:
-    """The nearest bf16, and the signed distance from it in fp32 steps: together, all 32 bits."""
+    """Return the nearest bf16, and the signed distance from it in fp32 steps: together, all 32 bits."""
     return to_bf16(value, 0x8000), value.view("int32").to("int16")
 
 
@@ -31,7 +31,10 @@ def join_bf16(rounded: Value, correction: Value) -> Value:
 
 
 def noise(key: Value, seed: Value) -> Value:
-    """32 random bits for an element with this key. They are a bijection of the seed, and so as uniform as that."""
+    """Return 32 random bits for an element with this key.
+
+    They are a bijection of the seed, and so as uniform as that.
+    """
     return (key + seed) * -0x61C8864F
 
 
@@ -39,12 +42,12 @@ def noise(key: Value, seed: Value) -> Value:
 
 
 def stochastic_bf16(value: Value, noise: Value) -> Value:
-    """The bits of an unbiased rounding, by the top 16 bits of the noise."""
+    """Return the bits of an unbiased rounding, by the top 16 bits of the noise."""
     return ((value.view("int32") + ((noise >> 16) & 0xFFFF)) >> 16).to("int16")
 
 
 def stochastic_fp16(value: Value, noise: Value, scale: float) -> Value:
-    """An unbiased rounding, by the low 13 bits of the noise, to an fp32 that fp16 holds once it is scaled."""
+    """Return an unbiased rounding, by the low 13 bits of the noise, to an fp32 that fp16 holds once it is scaled."""
     # fp16's subnormal numbers are evenly spaced, as are the fp32 numbers around `lift` when cut to 11 bits.
     least_normal = _FP16_SMALLEST_NORMAL / scale
     lift = (value.abs() < least_normal).choose(3 * least_normal, value.like(0))
@@ -52,7 +55,7 @@ def stochastic_fp16(value: Value, noise: Value, scale: float) -> Value:
 
 
 def stochastic_sum(large: Value, small: Value, noise: Value) -> Value:
-    """`large + small` in fp32, rounded without bias, so that terms below half a step of `large` still add up."""
+    """Return `large + small` in fp32, rounded without bias, so that terms below half a step of `large` still add up."""
     nearest = large + small
     lost, bits = small - (nearest - large), nearest.view("int32")
     # The next number on the side of what was lost: one further from zero if their signs agree, or else one nearer.

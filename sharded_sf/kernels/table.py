@@ -51,14 +51,14 @@ class AddressTable:
                 self.rows[:, ADDRESSES + column] = np.array(addresses[name])[self.jobs] + self.byte_offsets[:, column]
 
     def words(self, scalars: bytes, scalar_sets: Sequence[int]) -> np.ndarray:
-        """What a launch reads, given the index of each job's set of scalars."""
+        """Return what a launch reads, given the index of each job's set of scalars."""
         if scalar_sets != self._scalar_sets:
             self._scalar_sets = scalar_sets
             self.rows[:, SCALARS] = self.rows.size + np.array(scalar_sets)[self.jobs] * len(self.program.scalars)
         return np.concatenate([self.rows.ravel(), np.frombuffer(scalars, dtype=np.int64)])
 
     def sum_blocks(self, partial: torch.Tensor) -> torch.Tensor:
-        """A total for each row, added in a fixed order, which atomics would not give."""
+        """Return a total for each row, added in a fixed order, which atomics would not give."""
         return torch.segment_reduce(partial.double(), "sum", lengths=self.block_counts, unsafe=True)
 
 

@@ -101,7 +101,7 @@ class Value:
         return self.emit("abs", self.dtype, self)
 
     def clamp(self, min: Any = None, max: Any = None) -> Value:
-        """As torch's: NaN stays NaN."""
+        """Clamp as torch does, so that NaN stays NaN."""
         value = self if min is None else (self < min).choose(min, self)
         return value if max is None else (value > max).choose(max, value)
 

@@ -63,7 +63,10 @@ def _fault_in(backend: ModuleType, program: Program, dtypes: Sequence[torch.dtyp
 def _make_weights_match(
     program: Program, tensors: list[torch.Tensor], scalars: dict[str, float], factor: torch.Tensor
 ) -> None:
-    """Kernels look for edits by comparing a weight with what it should be. Random weights never equal that."""
+    """Set part of the sample's weights to the values that the kernel expects of them.
+
+    Kernels look for edits by comparing a weight with what it should be. Random weights never equal that.
+    """
     weights = [tensor for (name, _), tensor in zip(program.operands, tensors, strict=True) if name == "weight"]
     values = eager.node_values(program, [tensor.clone() for tensor in tensors], 0, scalars, factor)
     compared = [values[node.inputs[1]] for node in program.nodes if node.op in ("eq", "ne")]
@@ -74,5 +77,5 @@ def _make_weights_match(
 
 
 def _sample(random: np.random.Generator, operand: str, numel: int) -> torch.Tensor:
-    """State is positive, because rules take its square root."""
+    """Draw random values for an operand. State is positive, because rules take its square root."""
     return torch.from_numpy(random.uniform(-2 if operand in ("weight", "grad") else 0.01, 2, numel))

@@ -44,7 +44,7 @@ def attach(model: torch.nn.Module, optimizer: Any, *, follow: bool = True, fused
 
 
 def engine_of(model: torch.nn.Module, optimizer: Any) -> Engine:
-    """The engine that trains `model` with any one optimizer. One of ours attaches itself. Call it on every rank."""
+    """Return the engine that trains `model` with any one optimizer. Ours are attached too. Call it on every rank."""
     bare = unwrap(optimizer)
     known = bare.engine if isinstance(bare, KernelOptimizer) else None
     if known and known.owns_groups:
@@ -62,7 +62,7 @@ def engine_of(model: torch.nn.Module, optimizer: Any) -> Engine:
 
 
 def _engine_is_out_of_sight(model: torch.nn.Module, optimizer: KernelOptimizer) -> bool:
-    """No way leads from a bare model to its DeepSpeed engine. The first forward pass will show it."""
+    """Tell whether DeepSpeed trains this bare model. Only the first forward pass will reveal its engine."""
     if optimizer.engine or "deepspeed" not in sys.modules or not optimizer.has_foreign_weights():
         return False
     return bare_module(model) is model and any(param in optimizer.search.given for param in model.parameters())

@@ -28,13 +28,16 @@ class Attachment:
             self._describe([*(known for known in self.models if id(known) not in parts), model], optimizer)
 
     def refresh(self, optimizer: Any) -> None:
-        """Look at the same models again, since FSDP2 shards them in place and groups can be added."""
+        """Describe the same models again, since FSDP2 shards them in place and groups can be added."""
         if self.engine and not self.engine.owns_groups:
             self._describe(self.models, optimizer)
 
     @cached_property
     def shards(self) -> dict[torch.Tensor, Shard]:
-        """Worked out at first need, in a step. It can take a collective, which a forward pass must not."""
+        """The engine's description of each stepped tensor.
+
+        Worked out at first need, in a step. It can take a collective, which a forward pass must not.
+        """
         return {shard.tensor: shard for shard in self.engine.shards()} if self.engine else {}
 
     def _describe(self, models: list[Module], optimizer: Any) -> None:

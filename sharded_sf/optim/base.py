@@ -65,11 +65,11 @@ class KernelOptimizer(torch.optim.Optimizer):
             self._start_watching()
 
     def _slots(self, group: Mapping[str, Any], dtype: torch.dtype) -> dict[str, torch.dtype]:
-        """The state that a weight of this type has in this group. It starts as zeros."""
+        """Return the state that a weight of this type has in this group. It starts as zeros."""
         raise NotImplementedError
 
     def _update(self, work: StepWork) -> None:
-        """Step, through `_launch`."""
+        """Update the weights of `work`, by calling `_launch`."""
         raise NotImplementedError
 
     # Groups and state.
@@ -108,7 +108,7 @@ class KernelOptimizer(torch.optim.Optimizer):
                 self.allocate(shard.tensor, self.param_groups[shard.group])
 
     def saved_state(self) -> KernelState:
-        """The state as saves see it. `state_dict()` and checkpoints both go through this."""
+        """Return the view of the state through which `state_dict()` and checkpoints read and write it."""
         return KernelState(self)
 
     def state_dict(self) -> dict[str, Any]:
@@ -116,7 +116,7 @@ class KernelOptimizer(torch.optim.Optimizer):
             return super().state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """As torch's, but the state keeps its own types, and is copied."""
+        """Load as torch does, but copy the state and keep its own types."""
         with state_dicts.importing_entries(self):
             super().load_state_dict(state_dict)
 
@@ -136,23 +136,23 @@ class KernelOptimizer(torch.optim.Optimizer):
                 self.allocate_all(self.engine)
 
     def found_model(self, model: torch.nn.Module, args: tuple[Any, ...] | None) -> None:
-        """As `add_model`, for a module that is called. With `args`, its forward pass is about to begin."""
+        """Take note of a module that is being called. With `args`, its forward pass is about to begin."""
         self.add_model(model)
 
     def set_following(self, follow: bool) -> None:
-        """Say whether the weights are to switch whenever something looks. Without an average, they never do."""
+        """Turn the automatic switches between x and y on or off. An optimizer with no average has none."""
 
     def leave_model(self) -> None:
-        """Another optimizer trains the model from now on."""
+        """Let go of the model, which another optimizer trains from now on."""
 
     def has_foreign_weights(self) -> bool:
-        """Whether an engine has put plain tensors of its own in the groups, as DeepSpeed does."""
+        """Tell whether an engine has put plain tensors of its own in the groups, as DeepSpeed does."""
         params = parameters_of(self)
         foreign = [param for param in params if param not in self.search.given and not isinstance(param, DTensor)]
         return not params or bool(foreign and not (self.engine and set(self.engine.module.parameters()) >= {*foreign}))
 
     def lacks_engine(self) -> bool:
-        """Whether the weights are spread over ranks in a way that is not yet known."""
+        """Tell whether the weights are spread over ranks in a way that is not yet known."""
         if self.engine is not None or self._needs_engine is False:
             return False
         return self.has_foreign_weights() or any(isinstance(p, DTensor) or is_flattened(p) for p in parameters_of(self))
@@ -201,14 +201,14 @@ class KernelOptimizer(torch.optim.Optimizer):
         return loss
 
     def before_closure(self) -> None:
-        """A closure is about to take a gradient."""
+        """Prepare the weights for a closure that is about to take a gradient."""
 
     def prepare_step(self) -> None:
         """Raise if a step would be wrong now."""
 
     @contextmanager
     def fusing(self, grad_scale: float, copies: Mapping[torch.Tensor, torch.Tensor]) -> Iterator[None]:
-        """Inside, a step scales the gradients as it reads them, and also writes each weight to its copy."""
+        """Inside this block, a step scales the gradients as it reads them, and also writes each weight to its copy."""
         self._grad_scale, self._copies = grad_scale, copies
         try:
             yield
@@ -235,7 +235,10 @@ class KernelOptimizer(torch.optim.Optimizer):
             self._launcher.gate = self._counters_before = None
 
     def _is_called_off(self, works: list[StepWork]) -> bool:
-        """A weight's first step does more than run a kernel, so there the host does look at the gate."""
+        """Tell whether the gate of `stepping_only_if` cancels this step on the host.
+
+        A weight's first step does more than run a kernel, so there the host does look at the gate.
+        """
         gate = self._launcher.gate
         return gate is not None and any(cohort["step"] == 0 for work in works for cohort in work.cohorts) and not gate
 
@@ -245,7 +248,7 @@ class KernelOptimizer(torch.optim.Optimizer):
         cohort.set_counters(counters)
 
     def _is_probe(self) -> bool:
-        """Whether this is a step on zero gradients that is only meant to make state appear.
+        """Tell whether this is a step on zero gradients that is only meant to make state appear.
 
         torch.distributed.checkpoint takes one at lr 0, and DeepSpeed's stage 0 one at the real rate as it starts.
         """
@@ -307,7 +310,7 @@ class KernelOptimizer(torch.optim.Optimizer):
         return totals
 
     def _tensor_means(self, work: StepWork, sums: torch.Tensor | None) -> torch.Tensor:
-        """For each piece, the mean over its whole tensor on all ranks, from the totals of a launch by piece."""
+        """Return, for each piece, the mean over its whole tensor on all ranks, from the sums of a launch by piece."""
         assert sums is not None
         shares = []
         for param in work.params:

@@ -10,7 +10,7 @@ Tensors = dict[str, torch.Tensor]
 
 
 def local(tensor: torch.Tensor) -> torch.Tensor:
-    """The elements that this rank holds, as a tensor that shares their memory."""
+    """Return the elements that this rank holds, as a tensor that shares their memory."""
     if not isinstance(tensor, DTensor):
         return tensor
     if not torch.is_grad_enabled():
@@ -20,21 +20,23 @@ def local(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def new_slot(param: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """Zeros with the parameter's layout: a DTensor for a DTensor, which is what users' own `dcp.save` needs."""
+    """Return zeros with the parameter's layout. A DTensor gets a DTensor, which users' own `dcp.save` needs."""
     return torch.zeros_like(param, dtype=dtype, requires_grad=False)
 
 
 def real_dtype(weight: torch.dtype) -> torch.dtype:
-    """The type of the arithmetic."""
+    """Return the type in which kernels compute for a weight of this type."""
     return torch.promote_types(weight, torch.float32)
 
 
 class WeightEntry(NamedTuple):
+    """A parameter together with its entry in `optimizer.state`."""
+
     param: torch.Tensor
     state: dict[str, Any]
 
     def live_state(self) -> dict[str, Any]:
-        """The state, once rid of correction bits that a cast of the model has made meaningless."""
+        """Return the state, after dropping correction bits that a cast of the model has made meaningless."""
         if self.param.dtype != torch.bfloat16:
             self.state.pop("correction", None)
         return self.state

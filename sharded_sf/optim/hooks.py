@@ -23,7 +23,9 @@ _COMPILED_SWITCH = (
 
 
 class ModelHooks:
-    """Every part of a model has the hooks on state dicts. A forward hook costs time, so only its roots have that.
+    """The hooks that one optimizer keeps on its model.
+
+    Every part of a model has the hooks on state dicts. A forward hook costs time, so only its roots have that.
 
     A root is an outermost module that training calls. An evaluation may enter anywhere else, as `generate` does
     under peft. So `eval()` on a root puts a forward hook on each part, until the next pass or switch.
@@ -42,7 +44,7 @@ class ModelHooks:
         self._trained: list[torch.Tensor] = []  # the weights in the model that have stepped
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """For a module that copies itself without `__getstate__`: the copy's hooks do nothing."""
+        """Give inactive hooks to the copy of a module that copies itself without `__getstate__`."""
         return ModelHooks, (None,)
 
     @property
@@ -110,7 +112,7 @@ class ModelHooks:
         self._trained = [weight for weight in stepped if weight in present]
 
     def after_write(self) -> None:
-        """The optimizer has written the weights, in a step or a switch."""
+        """Take note that the optimizer has written the weights, in a step or a switch."""
         self._unhook_parts()
         self._unhooked.mark()
         if self._sample:
@@ -147,7 +149,10 @@ class ModelHooks:
             vars(module).setdefault("__prepare_scriptable__", MethodType(_without_hooks, module))
 
     def before_forward(self, bare: Module, args: tuple[Any, ...]) -> None:
-        """This runs at every pass, and torch.compile may trace it. Without a switch it must not break the graph."""
+        """Put x or y in the weights, whichever this forward pass needs.
+
+        This runs at every pass, and torch.compile may trace it. Without a switch it must not break the graph.
+        """
         modes = self._modes
         if not modes:
             return
@@ -220,7 +225,10 @@ class ModelHooks:
             self._load_prefixes[id(module)] = prefix
 
     def _after_load(self, module: Module, keys: Any) -> None:
-        """Trainer loads its best model with strict=False, and only warns if the names on disk do not match."""
+        """Refuse a load that has left some of the trained weights out.
+
+        Trainer loads its best model with strict=False, and only warns if the names on disk do not match.
+        """
         modes, prefix = self._modes, self._load_prefixes.pop(id(module), "")
         if not (modes and modes.started and id(module) in self._root_hooks and keys.unexpected_keys):
             return
@@ -254,7 +262,7 @@ def _train(module: Module, mode: bool = True) -> Any:
 
 
 def _state_for_a_copy(module: Module) -> Any:
-    """A pickle or a deep copy holds x, and nothing of ours."""
+    """Return a module's state for a pickle or a deep copy: with x in the weights, and none of our hooks."""
     ours: set[int] = set()
     for hooks in vars(module).get(_FOLLOWERS, ()):
         hooks._before_read()
@@ -270,7 +278,7 @@ def _state_for_a_copy(module: Module) -> Any:
 
 
 def _without_hooks(module: Module) -> Module:
-    """TorchScript cannot compile our hooks, so it gets a copy that shares the tensors."""
+    """Return a copy that shares the tensors but not our hooks, which TorchScript cannot compile."""
     for hooks in vars(module).get(_FOLLOWERS, ()):
         hooks._before_read()
     return copy.deepcopy(module, {id(tensor): tensor for tensor in (*module.parameters(), *module.buffers())})

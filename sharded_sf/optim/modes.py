@@ -29,7 +29,7 @@ class Unchecked(Enum):
 
 
 class Modes:
-    """The mode of one optimizer is `shows` and `held`. Nothing outside this class changes either.
+    """Keeps the mode of one optimizer, which is `shows` and `held`. Nothing outside this class changes either.
 
     Attributes:
         shows: what is in the weights.
@@ -67,7 +67,7 @@ class Modes:
     # What the model's hooks report.
 
     def wanted_in_pass(self, evaluating: bool, inputs: tuple[Any, ...]) -> Point | None:
-        """The point that a forward pass should compute with now, or None for whichever the weights show."""
+        """Return the point that a forward pass should compute with now, or None for whichever the weights show."""
         if not torch.is_grad_enabled():
             if self.held or evaluating:
                 return self.held or Point.X
@@ -80,7 +80,7 @@ class Modes:
         return self.held or Point.Y
 
     def before_weights_are_read(self) -> None:
-        """Something is about to read the model's weights."""
+        """Put x in the weights, because something is about to save, copy or evaluate them."""
         if self.shows is Point.Y:
             self.show(Point.X)
         elif self.shows is Unchecked.ANYTHING:
@@ -91,7 +91,10 @@ class Modes:
             self._set(Unchecked.X_WHERE_THEY_FIT)
 
     def before_model_load(self) -> None:
-        """What is loaded becomes x, unless it is the model that belongs to optimizer state just loaded."""
+        """Prepare for a state dict to be loaded into the model.
+
+        What is loaded becomes x, unless it is the model that belongs to optimizer state just loaded.
+        """
         if self.point is None:
             self.shows = Unchecked.ANYTHING
         else:
@@ -116,7 +119,7 @@ class Modes:
         self.held = point
 
     def before_step(self, has_gradients: Callable[[], bool]) -> None:
-        """Bring y back after a look, or raise if the gradient was not taken there."""
+        """Bring y back if the weights show x, or raise if the gradient was not taken at y."""
         if self.held is Point.X:
             raise RuntimeError("step() was called in eval mode, where the model holds x; call train() first")
         if self._taken_at_x:
@@ -153,7 +156,10 @@ class Modes:
         return self.storage.export(entries, self.point, on_host=bool(self.engine and self.engine.owns_groups))
 
     def after_state_load(self, *, rewrite_weights: bool) -> None:
-        """The state has been replaced. With `rewrite_weights`, so are the weights, and the caller publishes them."""
+        """Take note that the state has been replaced.
+
+        With `rewrite_weights`, so are the weights, and the caller publishes them.
+        """
         entries = self._started_entries()
         self.started, self.gradient_wanted, self._model_was_loaded = bool(entries), False, False
         self._taken_at_x.clear()
@@ -196,11 +202,11 @@ class Modes:
             self._model_was_loaded = not done and self.shows is not Point.Y
 
     def _started_entries(self) -> list[WeightEntry]:
-        """The entries that have taken a step. In the others, z = x = y = whatever the weight is."""
+        """Return the entries that have taken a step. In the others, z = x = y = whatever the weight is."""
         return [WeightEntry(param, state) for param, state in self.state.items() if state.get("step")]
 
     def _was_at_x(self) -> bool:
-        """Whether the weights have not shown y since the last step, or since the load."""
+        """Tell whether the weights have not shown y since the last step, or since the load."""
         if self.shows is not Unchecked.ANYTHING:
             return not self.gradient_wanted
         with torch.no_grad():
@@ -228,7 +234,10 @@ class Modes:
         )
 
     def _on_any_rank(self, flag: bool) -> bool:
-        """Only ranks that switch together are sure to get here together."""
+        """Tell whether `flag` is true on any rank that switches with this one.
+
+        Only ranks that switch together are sure to get here together.
+        """
         if self.engine and self.engine.switches_together:
             return bool(self.engine.sum_over_shards(torch.tensor(float(flag))))
         return flag

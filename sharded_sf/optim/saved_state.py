@@ -44,18 +44,18 @@ class SavedState:
 
     @property
     def method(self) -> str:
-        """State can be loaded only into an optimizer with the same method."""
+        """The name of the method. State can be loaded only into an optimizer with the same one."""
         return type(self.optimizer).__name__
 
     def prepare_save(self) -> None:
-        """Call on every rank before reading."""
+        """Bring the state up to date for a save. Call it on every rank before reading."""
 
     def dtypes(self, tensor: torch.Tensor, name: str) -> dict[str, torch.dtype]:
         slots = {key: value.dtype for key, value in self._state(tensor).items() if _is_slot(key, value, tensor)}
         return {"weight": torch.float32 if slots.pop("correction", None) else tensor.dtype, **slots}
 
     def counters(self, tensor: torch.Tensor, name: str) -> dict[str, Any]:
-        """The rest of the state, as JSON scalars. Raises a TypeError that names anything else."""
+        """Return the rest of the state, as JSON scalars. Raises a TypeError that names anything else."""
         counters: dict[str, Any] = {}
         for key, value in self._state(tensor).items():
             if _is_slot(key, value, tensor):
@@ -72,18 +72,21 @@ class SavedState:
         return counters
 
     def mismatch(self, name: str, slots: Collection[str]) -> str | None:
-        """Why a weight cannot go on from these saved slots of the same method, if it cannot."""
+        """Say why a weight cannot go on from these saved slots of the same method, if it cannot."""
         return None
 
     def read(self, tensor: torch.Tensor, slot: str, start: int, stop: int) -> torch.Tensor:
-        """A flat tensor: a view of the live state where that is possible."""
+        """Return a range of a slot as a flat tensor, which is a view of the live state where that is possible."""
         if slot == "weight":
             return read_weight(WeightEntry(tensor, self._state(tensor)), start, stop)
         return read_range(local(self._state(tensor)[slot]), start, stop)
 
     @contextmanager
     def loading(self, incoming: Iterable[IncomingState], *, with_weights: bool) -> Iterator[None]:
-        """Make room for saved state; inside, `write` it. `with_weights` says that the save has the model too."""
+        """Make room for saved state, which the block then passes to `write`.
+
+        `with_weights` says that the save has the model too.
+        """
         with torch.inference_mode(False), torch.no_grad():
             for one in incoming:
                 self._make_room(one)
@@ -133,7 +136,7 @@ class KernelState(SavedState):
         return {key: state[key] for key in self.optimizer.COUNTERS} if state else {}
 
     def export(self, entries: list[WeightEntry]) -> list[dict[str, Any]]:
-        """The entries as `state_dict()` shows them."""
+        """Return the entries as `state_dict()` shows them."""
         return [entry.state for entry in entries]
 
     def annotate(self, group: dict[str, Any], stepped: list[int | None]) -> None:
@@ -142,20 +145,23 @@ class KernelState(SavedState):
     def expected_slots(
         self, param: torch.Tensor, group: Mapping[str, Any], saved: Mapping[str, Any]
     ) -> dict[str, torch.dtype]:
-        """The slots that an entry of a `state_dict()` must have."""
+        """Return the slots that an entry of a `state_dict()` must have."""
         slots = self.optimizer._slots(group, param.dtype)
         return {slot: dtype for slot, dtype in slots.items() if slot != "correction" or slot in saved}
 
     def unshaped_slots(self, param: torch.Tensor, saved: Mapping[str, Any]) -> Tensors:
-        """The slots of such an entry that rightly have another shape than the weight. They are copied as they are."""
+        """Return the slots of such an entry that rightly have another shape than the weight.
+
+        They are copied as they are.
+        """
         return {}
 
     def adopt_group(self, saved: dict[str, Any], live: Mapping[str, Any]) -> dict[str, Any]:
-        """The group that a group of a `state_dict()` becomes. Raises if it is another method's."""
+        """Return the group that a group of a `state_dict()` becomes. Raises if it is another method's."""
         return {key: value for key, value in saved.items() if key not in SAVE_NOTES}
 
     def before_state_dict_load(self) -> None:
-        """The live state is about to be replaced, and is still whole."""
+        """Prepare for the live state to be replaced, while it is still whole."""
 
     def clear(self) -> None:
         """Put all state back to how it was allocated."""

@@ -72,7 +72,7 @@ class ScheduleFree(KernelOptimizer):
         successors.enrol(self.hooks)
 
     def __del__(self) -> None:
-        """A discarded optimizer leaves x in its model. Where ranks switch together, that waits for a successor."""
+        """Leave x in the model. Where ranks must switch together, the next optimizer does that instead."""
         engine = self.engine if "hooks" in vars(self) else None  # a stack's wrapper may be a subclass of ours
         if engine and not engine.switches_together and not sys.is_finalizing():
             if engine.optimizer is self:
@@ -118,7 +118,7 @@ class ScheduleFree(KernelOptimizer):
 
     @contextmanager
     def holding(self, point: Point) -> Iterator[None]:
-        """Inside, forward passes compute with `point`. Afterwards the mode is as it was."""
+        """Inside this block, forward passes compute with `point`. Afterwards the mode is as it was."""
         held = self.modes.held
         back = held or self.modes.point or (Point.X if self._follow else Point.Y)
         self._switch(point, hold=point)
@@ -168,7 +168,7 @@ class ScheduleFree(KernelOptimizer):
                 self.add_model(model)
 
     def before_weights_are_read(self) -> None:
-        """Do as the model's hooks do when something reads the weights."""
+        """Put x in the weights as the model's hooks do, for a reader that goes past them."""
         if self.hooks.are_on:
             self.modes.before_weights_are_read()
 
@@ -249,7 +249,7 @@ class ScheduleFree(KernelOptimizer):
         self._launch(storage.step_kernel(self.DIRECTION), work, self._advance, by_piece=storage.stochastic)
 
     def _directions(self) -> list[Direction]:
-        """All those whose coefficients `_launch_step` needs."""
+        """Return the directions whose coefficients `_launch_step` needs."""
         return [self.DIRECTION]
 
     def _advance(self, cohort: Cohort) -> Advance:

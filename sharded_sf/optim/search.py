@@ -65,19 +65,25 @@ _HOOK = _GlobalHook()
 
 @torch.compiler.assume_constant_result
 def _note_while_tracing(module: Module) -> bool:
-    """torch.compile runs this once, as it traces, and leaves it out of the graph."""
+    """Take note of a module that is being compiled.
+
+    torch.compile runs this once, as it traces, and leaves it out of the graph.
+    """
     for search in _HOOK.searches:
         search.traced.append(weakref.ref(module))
     return True
 
 
 def _is_compiled(module: Module) -> bool:
-    """By `module.compile()` or `torch.compile(module)`. Without these private names, blocks compile once more."""
+    """Tell whether `module.compile()` or `torch.compile` made this module.
+
+    Without these private names, blocks compile once more.
+    """
     return getattr(module, "_compiled_call_impl", None) is not None or hasattr(module, "_orig_mod")
 
 
 class ModelSearch:
-    """While it is on, it tells the optimizer of each outermost module that holds one of its trainable weights.
+    """Tells an optimizer of each outermost module that is called and holds one of its trainable weights.
 
     Attributes:
         optimizer: a weak reference to it.
@@ -101,7 +107,10 @@ class ModelSearch:
             _HOOK.add(self)
 
     def look_for(self, weights: list[torch.Tensor]) -> None:
-        """These weights take their first step. If they were frozen until now, their module has been passed over."""
+        """Search for the module of weights that take their first step.
+
+        If they were frozen until now, it was passed over.
+        """
         if self.has_stepped and self.has_seen_a_call and not all(map(self.was_called, weights)):
             self.start()
 
@@ -110,7 +119,7 @@ class ModelSearch:
         return len(self._called_weights) > 0
 
     def was_called(self, weight: torch.Tensor) -> bool:
-        """Whether a module that holds this weight has been seen in a forward pass."""
+        """Tell whether a module that holds this weight has been seen in a forward pass."""
         return weight in self._called_weights
 
     def stop(self) -> None:
@@ -118,7 +127,10 @@ class ModelSearch:
         _HOOK.tidy()
 
     def is_still_needed(self) -> bool:
-        """A stack that swaps in its own optimizer drops ours. So watch on, until the weights are used or freed."""
+        """Tell whether the search must go on.
+
+        A stack that swaps in its own optimizer drops ours. So watch on, until the weights are used or freed.
+        """
         may_be_swapped = not self.has_stepped and "deepspeed" in sys.modules and len(self.given) > 0
         return self.optimizer() is not None or may_be_swapped
 
@@ -137,7 +149,10 @@ class ModelSearch:
             self.stop()
 
     def stop_before_compiled_training(self, module: Module) -> None:
-        """Blocks that were compiled under the global hook would compile again once it is gone."""
+        """End the search before compiled blocks take their first pass with gradients.
+
+        Blocks that were compiled under the global hook would compile again once it is gone.
+        """
         engine = getattr(self.optimizer(), "engine", None)
         is_trained_bare = self.awaits_only_deepspeed and engine and module is engine.module and torch.is_grad_enabled()
         if is_trained_bare and any(map(_is_compiled, module.modules())):
@@ -182,7 +197,10 @@ class ModelSearch:
             self.finish_with(module)
 
     def _is_trained_by_another(self, module: Module, optimizer: Any) -> bool:
-        """Whether DeepSpeed steps these weights with another optimizer. Raises if that was not the user's doing."""
+        """Tell whether DeepSpeed steps these weights with another optimizer.
+
+        Raises if that was not the user's doing.
+        """
         if "deepspeed" not in sys.modules:
             return False
         from sharded_sf.engines import deepspeed

@@ -81,7 +81,7 @@ class Sophia(KernelOptimizer):
             self._launch(_estimate, work, self._hessian_rate)
 
     def clipped(self, param: torch.Tensor, group: Mapping[str, Any]) -> torch.Tensor:
-        """Which local elements of a tensor that the optimizer steps were clipped in the last step."""
+        """Return which local elements of a tensor that the optimizer steps were clipped in the last step."""
         state = self.state[param]
         m = local(state["m"])
         if "m_slow" in state:

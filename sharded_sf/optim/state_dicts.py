@@ -122,14 +122,14 @@ def _check_entry(
 
 
 def _keeps_every_bit(saved: torch.Tensor, dtype: torch.dtype) -> bool:
-    """Whether a slot of this type can have become `saved` without loss. FSDP1 carries 16-bit slots as fp32."""
+    """Tell whether a slot of this type can have become `saved` without loss. FSDP1 carries 16-bit slots as fp32."""
     if saved.dtype == dtype or dtype.itemsize > 2:
         return saved.dtype.itemsize >= min(dtype.itemsize, 4)
     return saved.dtype.itemsize > 2 and bool(((saved.to(dtype).to(saved.dtype) == saved) | saved.isnan()).all())
 
 
 def _flat(saved: torch.Tensor, param: torch.Tensor) -> torch.Tensor:
-    """This rank's elements of a saved slot, in row-major order."""
+    """Return this rank's elements of a saved slot, in row-major order."""
     if isinstance(param, DTensor) and not isinstance(saved, DTensor):
         saved = distribute_tensor(saved, param.device_mesh, param.placements, src_data_rank=None)
     return local(saved).reshape(-1)

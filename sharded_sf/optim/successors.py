@@ -22,12 +22,15 @@ def enrol(hooks: ModelHooks) -> None:
 
 
 def check_steps_again() -> None:
-    """An optimizer has begun to average, so steps that were harmless to it may no longer be."""
+    """Examine the next step of every other optimizer again.
+
+    An optimizer has begun to average, so steps that were harmless to it may no longer be.
+    """
     _harmless.clear()
 
 
 def averaging_over(weights: Iterable[torch.Tensor], *, besides: Collection[Any]) -> list[ModelHooks]:
-    """The hooks of the other Schedule-Free optimizers that hold an average of any of these weights."""
+    """Return the hooks of the other Schedule-Free optimizers that hold an average of any of these weights."""
     wanted = set(weights)
     return [hooks for hooks in _all_hooks if hooks.search.optimizer() not in besides and hooks.averages_any(wanted)]
 

@@ -20,7 +20,7 @@ class WeightSample:
         self._address = -1
 
     def take(self) -> None:
-        """This runs at every step."""
+        """Remember the sampled elements as they are now. This runs at every step, so it must stay cheap."""
         if local(self._weight).data_ptr() != self._address:
             with torch.inference_mode(False):
                 self._address, self._live = local(self._weight).data_ptr(), self._read()
@@ -52,7 +52,10 @@ def check_not_traced() -> None:
 
 
 def check_not_merged(model: Module, trained: list[torch.Tensor]) -> None:
-    """An adapter's merge reads its weights past every hook, and so takes y."""
+    """Raise if an adapter was merged into the model while its weights showed y.
+
+    An adapter's merge reads its weights past every hook, and so takes y.
+    """
     present = set(model.parameters())
     is_unloaded = 2 * sum(weight in present for weight in trained) < len(trained)
     if is_unloaded or any(getattr(module, "merged", False) is True for module in model.modules()):

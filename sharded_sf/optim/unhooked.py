@@ -14,13 +14,15 @@ _COPY_METHODS = ("__deepcopy__", "__reduce_ex__")
 
 
 class UnhookedWeights:
+    """Notices when such weights are copied, loaded, or used in a graph."""
+
     def __init__(self) -> None:
         self.weights: list[torch.Tensor] = []
         self._versions: list[int] = []
         self._graph_mark: int | None = None
 
     def watch(self, weights: list[torch.Tensor], before_read: Callable[[], None]) -> None:
-        """From now on, a copy or a pickle of any of these weights is a look."""
+        """Call `before_read` from now on whenever one of these weights is copied or pickled."""
         for weight in self.weights:
             for name in _COPY_METHODS:
                 vars(weight).pop(name, None)
@@ -30,17 +32,17 @@ class UnhookedWeights:
         self.mark()
 
     def mark(self) -> None:
-        """Call it whenever the optimizer has written the weights."""
+        """Remember the weights' versions. Call it whenever the optimizer has written them."""
         if self.weights:
             self._versions, self._graph_mark = _versions_of(self.weights), _autograd_operations()
 
     def may_be_in_a_graph(self) -> bool:
-        """Whether autograd has recorded any operation since `mark`."""
+        """Tell whether autograd has recorded any operation since `mark`."""
         return bool(self.weights) and (self._graph_mark is None or self._graph_mark != _autograd_operations())
 
     @contextmanager
     def keeping_what_was_loaded(self) -> Iterator[None]:
-        """Around the switch at the start of a load: the root's own weights have been loaded already."""
+        """Protect the root's own weights, which are loaded first, from the switch at the start of a load."""
         pairs = zip(self.weights, self._versions, _versions_of(self.weights), strict=True)
         loaded = [(weight, weight.detach().clone()) for weight, before, now in pairs if now != before]
         yield

@@ -12,7 +12,7 @@ def load_gradient(e: Element) -> Value:
 
 
 def load_weight(e: Element) -> Value:
-    """The weight with all its bits: a bf16 one has 16 more in "correction"."""
+    """Load the weight with all its bits: a bf16 one has 16 more in "correction"."""
     weight = e.load("weight")
     return rounding.join_bf16(weight, e.load("correction")) if "correction" in e else weight
 
@@ -37,7 +37,10 @@ def write_exact(e: Element) -> None:
 
 
 def read_weight(entry: WeightEntry, start: int, stop: int) -> torch.Tensor:
-    """A range of a local weight with all its bits, as a flat tensor. Without correction bits, it may be a view."""
+    """Return a range of a local weight with all its bits, as a flat tensor.
+
+    Without correction bits, it may be a view.
+    """
     parts = _ranges(entry, start, stop)
     if "correction" not in parts:
         return parts["weight"]
@@ -61,7 +64,7 @@ def _ranges(entry: WeightEntry, start: int, stop: int) -> dict[str, torch.Tensor
 
 
 def correction_slot(dtype: torch.dtype, owner: str) -> dict[str, torch.dtype]:
-    """What a weight needs so that small updates are not rounded away, when it is the only copy."""
+    """Return the slot that keeps small updates from being rounded away, for a weight that has no fp32 master."""
     if dtype == torch.float16:
         raise TypeError(
             f"{owner} cannot train a bare float16 weight, whose updates would be rounded away. "

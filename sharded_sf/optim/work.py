@@ -68,7 +68,7 @@ class StepWork:
 
 
 def with_gradients(group: dict[str, Any]) -> Iterator[tuple[list[torch.Tensor], list[torch.Tensor]]]:
-    """The group's parameters that have a gradient, and those gradients, one type of parameter at a time."""
+    """Give the group's parameters that have a gradient, with those gradients, one type of parameter at a time."""
     params, grads = group["params"], list(map(_GRAD, group["params"]))
     kinds = set(map(type, grads))
     if NoneType in kinds:
@@ -89,7 +89,10 @@ def with_gradients(group: dict[str, Any]) -> Iterator[tuple[list[torch.Tensor], 
 
 
 def _placed_like(grad: torch.Tensor, param: torch.Tensor) -> torch.Tensor:
-    """Tensor parallelism can leave a gradient as partial sums, which torch's own operators would add up."""
+    """Return the gradient with its parameter's placements.
+
+    Tensor parallelism can leave a gradient as partial sums, which torch's own operators would add up.
+    """
     if isinstance(grad, DTensor) and isinstance(param, DTensor) and grad.placements != param.placements:
         return grad.redistribute(placements=param.placements)
     return grad

@@ -41,7 +41,7 @@ def options_of(config: TrainConfig) -> Settings:
 
 
 def identity_of(run: RunDescription) -> dict[str, Settings]:
-    """What the run trains and on what, told by content."""
+    """Return what the run trains and on what, told by content."""
     sources, shares = (run.data.sources, run.data.shares.tolist()) if run.data else ([], [])
     data: Settings = {"sources": len(run.config.data.mix), "context": run.config.context, "seed": run.config.seed}
     for number, (source, share) in enumerate(zip(sources, shares, strict=True), 1):
@@ -64,7 +64,7 @@ def differences(saved: Settings, live: Settings) -> dict[str, str]:
 
 
 def default_options() -> Settings:
-    """What stands for an option in a record that was written before the option existed."""
+    """Return the values that stand for options in a record which was written before they existed."""
     return options_of(TrainConfig())
 
 
@@ -76,7 +76,7 @@ def changes_course(saved_options: Settings, config: TrainConfig) -> bool:
 
 
 def goes_back_to_the_same(saved_options: Settings, config: TrainConfig) -> bool:
-    """Whether `resume_from` names what it named then, however it is spelt."""
+    """Tell whether `resume_from` names what it named then, however it is spelt."""
     saved, live = saved_options.get("resume_from"), config.resume_from
     return bool(saved and live and same_place(saved, live))
 

@@ -41,7 +41,7 @@ class Progress:
 
 
 class Checkpoints:
-    """Every rank must call each method."""
+    """Saves a run and resumes it. Every rank must call each method."""
 
     def __init__(self, run: TrainingRun, folder: OutputFolder, ledger: Ledger) -> None:
         self._run, self._folder, self._ledger, self._config = run, folder, ledger, run.config
@@ -76,7 +76,7 @@ class Checkpoints:
         return pending
 
     def is_overdue(self) -> bool:
-        """Whether `save_every_minutes` have passed on this rank, and a save would not wait for the one before."""
+        """Tell whether `save_every_minutes` have passed on this rank, and a save would not wait for the one before."""
         minutes = self._config.save_every_minutes
         return minutes is not None and self._pending is None and time.monotonic() - self._saved_at > 60 * minutes
 
@@ -89,7 +89,7 @@ class Checkpoints:
                 cluster.on_main(self._ledger.prune)
 
     def write_has_ended(self) -> bool:
-        """Whether `wait` has something to report. Ranks may disagree for a moment."""
+        """Tell whether `wait` has something to report. Ranks may disagree for a moment."""
         return self._pending is not None and self._pending.done()
 
     def wait(self) -> None:
@@ -197,7 +197,10 @@ def check_resume(
 
 
 def _is_named(path: Path, config: TrainConfig) -> bool:
-    """Only a checkpoint that `resume_from` names may be another optimizer's, or come from outside the trainer."""
+    """Tell whether `resume_from` names this checkpoint.
+
+    Only a checkpoint that `resume_from` names may be another optimizer's, or come from outside the trainer.
+    """
     return config.resume_from is not None and same_place(path, config.resume_from)
 
 

@@ -90,7 +90,7 @@ def on_main(function: Callable[[], T]) -> T:
 
 
 def sum_over_ranks(values: torch.Tensor) -> list[Any]:
-    """The sum of a tensor over the ranks, on the host."""
+    """Return the sum of a tensor over the ranks, on the host."""
     if size() > 1:
         dist.all_reduce(values)
     return values.tolist()

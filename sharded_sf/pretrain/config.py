@@ -13,7 +13,10 @@ MAX_TOKENS = 10**18
 
 
 def require_values(options: Any) -> None:
-    """A key with nothing after it is null in YAML, which the parser lets through whatever the type."""
+    """Refuse options that are None but may not be.
+
+    A key with nothing after it is null in YAML, which the parser lets through whatever the type.
+    """
     for each in fields(options):
         if getattr(options, each.name) is None and type(None) not in get_args(each.type):
             raise ConfigError(f"{each.name} needs a value")
@@ -269,11 +272,11 @@ class TrainConfig:
         return [self.batch_tokens, *(tokens for _, tokens in self.batch_schedule)]
 
     def batch_tokens_at(self, batch: int) -> int:
-        """The tokens in a batch. Its number counts from 1, and counts skipped batches too."""
+        """Return the tokens in a batch. Its number counts from 1, and counts skipped batches too."""
         return next((tokens for first, tokens in reversed(self.batch_schedule) if first <= batch), self.batch_tokens)
 
     def tokens_in_steps(self, steps: int, after_batch: int = 0) -> int:
-        """The tokens that `steps` steps train on, from the start or after a batch."""
+        """Return the tokens that `steps` steps train on, from the start or after a batch."""
         # Between two of these batches, the size stays the same, and all batches or none are skipped.
         edges = {1, *(first for first, _ in self.batch_schedule)}
         edges.update(edge for first, last in self.skip_batches for edge in (first, last + 1))
@@ -286,7 +289,7 @@ class TrainConfig:
         return tokens
 
     def micro_batches(self, ranks: int) -> tuple[int, int]:
-        """How many micro-batches a rank runs in the first step, and the sequences in each.
+        """Return how many micro-batches a rank runs in the first step, and the sequences in each.
 
         A later batch that would not divide among the ranks is refused too.
         """
@@ -294,7 +297,7 @@ class TrainConfig:
         return first
 
     def divide_batch(self, tokens: int, ranks: int) -> tuple[int, int]:
-        """How many micro-batches a rank runs for a batch of `tokens`, and the sequences in each."""
+        """Return how many micro-batches a rank runs for a batch of `tokens`, and the sequences in each."""
         share, left_over = divmod(tokens // self.context, ranks)
         if left_over:
             raise ConfigError(

@@ -27,7 +27,10 @@ _POLL_SECONDS = 0.05
 
 
 class Exports(ExitStack):
-    """Every rank must call each method. The ranks save their shares of x, and a thread of rank 0 joins them."""
+    """Writes the models of `export_every`, and the run's last one.
+
+    Every rank must call each method. The ranks save their shares of x, and a thread of rank 0 joins them.
+    """
 
     def __init__(self, run: TrainingRun, folder: OutputFolder, ledger: Ledger, checkpoints: Checkpoints) -> None:
         super().__init__()
@@ -100,7 +103,10 @@ class Exports(ExitStack):
             self._job = self._thread.submit(work, *arguments)
 
     def _finish_job(self) -> None:
-        """Rank 0 keeps telling the others that it is alive, so that a job may outlast `timeout_seconds`."""
+        """Wait for rank 0's export on every rank.
+
+        Rank 0 keeps telling the others that it is alive, so that a job may outlast `timeout_seconds`.
+        """
         jobs, self._job = [self._job] if self._job else [], None
         patience = min(1.0, self._run.config.timeout_seconds / 4)
         while cluster.on_main(lambda: bool(wait(jobs, patience).not_done)):

@@ -24,7 +24,10 @@ def require_usable_state(path: Path, manifest: Manifest, optimizer: Any) -> None
 
 
 def require_same_settings(path: Path, manifest: Manifest, description: Any) -> None:
-    """Weights of the right shapes still mean something else with other heads or another activation."""
+    """Refuse a checkpoint whose model has other settings.
+
+    Weights of the right shapes still mean something else with other heads or another activation.
+    """
     if MODEL_CONFIG not in manifest.companions:
         return
     saved = json.loads(read_companions(path, manifest)[MODEL_CONFIG])
@@ -41,7 +44,7 @@ def require_same_settings(path: Path, manifest: Manifest, description: Any) -> N
 
 
 def require_same_shapes(path: Path, manifest: Manifest, description: Any) -> None:
-    """For a dry run. A real start leaves this to the load."""
+    """Refuse a checkpoint whose tensors have other shapes. For a dry run. A real start leaves this to the load."""
     saved = {alias: info.shape for name, info in manifest.tensors.items() for alias in (name, *info.ties)}
     for name, weight in model_on_meta(description).named_parameters():
         if saved.get(name) != tuple(weight.shape):

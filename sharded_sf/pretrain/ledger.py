@@ -61,7 +61,10 @@ class LedgerRecord:
 
 
 class Ledger:
-    """Only rank 0 calls its methods, and only from one thread. Making one changes nothing on disk."""
+    """Records what a run writes, and deletes only that.
+
+    Only rank 0 calls its methods, and only from one thread. Making one changes nothing on disk.
+    """
 
     def __init__(self, folder: OutputFolder) -> None:
         self._folder, self._file = folder, folder.path / LEDGER
@@ -109,7 +112,10 @@ class Ledger:
                 self._ask_to_keep(source)
 
     def _ask_to_keep(self, source: Path) -> None:
-        """The run that wrote a checkpoint may go on, and never deletes one that holds a file of someone else's."""
+        """Put a KEEP.txt in another run's checkpoint that this run starts from.
+
+        The run that wrote a checkpoint may go on, and never deletes one that holds a file of someone else's.
+        """
         try:
             with (source / KEEP).open("a", encoding="utf-8") as note:
                 print(
@@ -191,7 +197,10 @@ class Ledger:
         return None
 
     def _delete(self, checkpoint: Path) -> None:
-        """A kill at any point leaves a whole checkpoint, or a folder that is marked as unfinished."""
+        """Delete one checkpoint.
+
+        A kill at any point leaves a whole checkpoint, or a folder that is marked as unfinished.
+        """
         mark = checkpoint / self._unfinished_mark
         mark.touch()
         (checkpoint / MANIFEST).unlink(missing_ok=True)

@@ -37,7 +37,7 @@ AttentionInterface.register(_MASKLESS_ATTENTION, sdpa_attention_forward)
 
 
 def describe_model(config: TrainConfig, tokenizer: Tokenizer) -> Any:
-    """The model's `transformers` config, checked against the tokenizer and the context."""
+    """Return the model's `transformers` config, checked against the tokenizer and the context."""
     description = _read_description(config.model, tokenizer)
     if description.model_type not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
         raise ConfigError(f"{config.model.name} is not a causal language model")
@@ -100,7 +100,7 @@ def _read_description(model: ModelConfig, tokenizer: Tokenizer) -> Any:
 
 
 def build_model(model: ModelConfig, description: Any, *, weightless: bool = False) -> Any:
-    """The model, with random or pretrained weights. Under ZeRO-3, `transformers` partitions it as it goes.
+    """Build the model, with random or pretrained weights. Under ZeRO-3, `transformers` partitions it as it goes.
 
     `weightless` allocates nothing: random weights stay on the meta device, and pretrained ones stay
     mapped from their files, in the type that they have there.
@@ -135,12 +135,12 @@ def _attention(description: Any) -> dict[str, str]:
 
 
 def whole_shape(weight: torch.Tensor) -> tuple[int, ...]:
-    """ZeRO-3 leaves a parameter empty, and keeps its shape beside it."""
+    """Return a parameter's whole shape. ZeRO-3 leaves a parameter empty, and keeps its shape beside it."""
     return tuple(getattr(weight, "ds_shape", weight.shape))
 
 
 def blocks_of(model: Any) -> list[nn.Module]:
-    """The repeated layers: the units of sharding and of compilation."""
+    """Return the repeated layers: the units of sharding and of compilation."""
     kinds = set(model._no_split_modules or ())
     return [module for module in model.modules() if kinds & {kind.__name__ for kind in type(module).__mro__}]
 
@@ -161,7 +161,7 @@ def settings_of(description: Any) -> dict[str, Any]:
 
 
 def identify_model(model: ModelConfig, description: Any) -> dict[str, Any]:
-    """What makes this model another one: its settings and its first weights, but not where they lie."""
+    """Return what makes this model another one: its settings and its first weights, but not where they lie."""
     weights = "random"
     if model.pretrained:
         folder = Path(cached_file(model.name, "config.json")).parent

@@ -55,7 +55,10 @@ def build_optimizer(named_parameters: Iterable[tuple[str, torch.Tensor]], config
 
 
 def require_elementwise(config: TrainConfig) -> None:
-    """ZeRO hands an optimizer flat partitions. One that needs whole tensors would run, as another algorithm."""
+    """Refuse an optimizer that is not known to treat each element by itself.
+
+    ZeRO hands an optimizer flat partitions. One that needs whole tensors would run, as another algorithm.
+    """
     options = config.optimizer
     kind = _optimizer_class(options.name)
     if not (options.elementwise or kind in _ELEMENTWISE or issubclass(kind, KernelOptimizer)):
@@ -87,14 +90,14 @@ def _is_matrix(parameter: torch.Tensor) -> bool:
 
 
 def hyperparameters(optimizer: torch.optim.Optimizer) -> list[dict[str, Any]]:
-    """Each group's values of what the constructor takes, or passes on to its base classes."""
+    """Return each group's values of what the constructor takes, or passes on to its base classes."""
     kinds = [kind for kind in type(optimizer).__mro__ if issubclass(kind, torch.optim.Optimizer)]
     names = {name for kind in kinds for name in inspect.signature(kind).parameters} - {"params"}
     return [{name: group[name] for name in names & group.keys()} for group in optimizer.param_groups]
 
 
 def missing_state(loaded: torch.optim.Optimizer, config: TrainConfig, device: torch.device) -> str | None:
-    """The state that the options need and the loaded settings never made. Tried on one small matrix."""
+    """Return the state that the options need and the loaded settings never made. Tried on one small matrix."""
     if isinstance(loaded, ScheduleFree):
         return None  # its loader converts between the kinds of storage
     weight = torch.nn.Parameter(torch.ones(2, 2, device=device))
@@ -110,7 +113,7 @@ def missing_state(loaded: torch.optim.Optimizer, config: TrainConfig, device: to
 
 
 def learning_rate(config: TrainConfig, step: int, last_step: int | None, taken_over_at: int = 0) -> float:
-    """The rate of a step, counted from 1. The optimizer's own warm-up is never used.
+    """Return the rate of a step, counted from 1. The optimizer's own warm-up is never used.
 
     The warm-up and the schedule begin anew after the step at which this optimizer took the run over.
     """

@@ -50,7 +50,7 @@ def free_bytes(path: Path) -> float:
 
 
 class OutputFolder:
-    """Only rank 0 changes the folder."""
+    """The folder of a run. Only rank 0 changes the folder."""
 
     def __init__(self, config: TrainConfig) -> None:
         self.config = config
@@ -141,7 +141,10 @@ class OutputFolder:
         return places
 
     def _home_of(self, path: Path) -> Path:
-        """A folder that is linked or mounted may lie on another disk, to which nothing can be renamed."""
+        """Return the folder under which `path` is set aside.
+
+        A folder that is linked or mounted may lie on another disk, to which nothing can be renamed.
+        """
         return path.parent if path.parent.is_symlink() or path.parent.is_mount() else self.path
 
 

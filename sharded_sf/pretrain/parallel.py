@@ -65,7 +65,7 @@ class Parallel(ABC):
 
     @abstractmethod
     def _micro_batch(self, is_last: bool) -> contextlib.AbstractContextManager[Any]:
-        """Around a forward and backward pass: tells the engine whether the gradient is complete after it."""
+        """Tell the engine whether the gradient is complete after the forward and backward pass in this block."""
 
     def forward(self, tokens: torch.Tensor, **inputs: torch.Tensor) -> Any:
         return self.model(input_ids=tokens, use_cache=False, **inputs)
@@ -108,7 +108,10 @@ class Parallel(ABC):
         return values.double() / cluster.size()
 
     def _set_timeouts(self, groups: Iterable[dist.ProcessGroup]) -> None:
-        """An engine makes its process groups with torch's default time-out, at which NCCL would end the job."""
+        """Give an engine's process groups the run's time-out.
+
+        An engine makes its process groups with torch's default time-out, at which NCCL would end the job.
+        """
         for group in groups:
             group.set_timeout(timedelta(seconds=self.config.timeout_seconds))
 
@@ -254,7 +257,7 @@ class ZeROParallel(Parallel):
 
 
 def require_trackers(config: TrainConfig) -> None:
-    """Accelerate would pass over a tracker whose package is missing."""
+    """Refuse a tracker whose package is missing, which Accelerate would pass over."""
     installed = [str(tracker) for tracker in get_available_trackers()]
     for name in config.trackers:
         if name not in ("all", *installed):

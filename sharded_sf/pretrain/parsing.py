@@ -80,7 +80,10 @@ def _loading_strictly() -> Iterator[None]:
 
 
 class _MergedFile(ActionConfigFile):
-    """The parser's own action would replace a dictionary whole."""
+    """Merges a `--config` file into earlier options key by key.
+
+    The parser's own action would replace a dictionary whole.
+    """
 
     def __call__(self, parser: Any, options: Any, values: Any, option_string: Any = None) -> None:
         earlier = {name: value for name, value in options.items() if isinstance(value, dict)}
@@ -90,7 +93,7 @@ class _MergedFile(ActionConfigFile):
 
 
 def _merged(earlier: Any, later: Any) -> Any:
-    """Key by key, at any depth. An empty dictionary clears the earlier one."""
+    """Merge dictionaries key by key, at any depth. An empty dictionary clears the earlier one."""
     if not (isinstance(earlier, dict) and isinstance(later, dict) and later):
         return later
     return earlier | {key: _merged(earlier.get(key), value) for key, value in later.items()}
@@ -110,7 +113,7 @@ def parse_options(kind: type[T], argv: Sequence[str] | None, *, prog: str, usage
 
 
 def expand_home(options: object, *names: str) -> None:
-    """No shell expands the ~ in a file, or in --option=~/x."""
+    """Expand a leading ~ in these options. No shell does that in a file, or in --option=~/x."""
     for name in names:
         if path := getattr(options, name):
             setattr(options, name, os.path.expanduser(path))  # noqa: PTH111 - Path would drop a leading ./

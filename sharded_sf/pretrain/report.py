@@ -64,7 +64,7 @@ def read_metrics(output_dir: str | Path) -> list[dict[str, Any]]:
 
 
 class Report(contextlib.ExitStack):
-    """Only rank 0 writes."""
+    """Shows a run's progress, and writes its metrics. Only rank 0 writes."""
 
     def __init__(self, config: TrainConfig, accelerator: Accelerator, first_step: int, last_step: int | None) -> None:
         super().__init__()
@@ -111,7 +111,7 @@ def _is_finite(value: object) -> bool:
 
 
 def _flattened(options: dict[str, Any]) -> dict[str, Any]:
-    """Dotted names and plain values, which is what TensorBoard takes."""
+    """Return dotted names and plain values, which is what TensorBoard takes."""
     return {name: value if isinstance(value, int | float) else str(value) for name, value in dotted(options).items()}
 
 

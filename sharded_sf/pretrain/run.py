@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 
 
 class TrainingRun:
-    """Every rank must call each method."""
+    """A model with its optimizer and data. Every rank must call each method."""
 
     def __init__(self, config: TrainConfig, accelerator: Accelerator) -> None:
         self.config = config
@@ -106,7 +106,7 @@ class TrainingRun:
         return self._summed_loss(tokens, None)[0] / tokens.numel() * math.sqrt(growth)
 
     def validate(self, *, averaged: bool = True) -> dict[str, float]:
-        """The validation loss at x, or at y if not `averaged`. Sources count by their share of the mix."""
+        """Return the validation loss at x, or at y if not `averaged`. Sources count by their share of the mix."""
         with self._evaluating(averaged):
             losses = {source.name: self._mean_loss(source.validation) for source in self.data.sources}
         loss = float(np.dot(self.data.shares, list(losses.values())))
@@ -146,7 +146,7 @@ class TrainingRun:
         self.parallel.model.train()
 
     def _seed(self, step: int, rank: int) -> None:
-        """Dropout follows from the step, so a checkpoint needs no generator's state."""
+        """Seed torch from the step. Dropout follows from the step, so a checkpoint needs no generator's state."""
         seed = int(np.random.SeedSequence([self.config.seed, step, rank]).generate_state(1, np.uint64)[0])
         torch.default_generator.manual_seed(seed)
         if self.parallel.device.type == "cuda":

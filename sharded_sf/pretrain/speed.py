@@ -37,7 +37,7 @@ def flops_per_token(model: Any, context: int) -> int:
 
 
 def peak_memory(device: torch.device) -> int:
-    """The most bytes that this process has held on its device."""
+    """Return the most bytes that this process has held on its device."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

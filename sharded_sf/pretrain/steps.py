@@ -27,13 +27,13 @@ class Observer:
     """
 
     def on_start(self, run: TrainingRun, step: int) -> None:
-        """The model is built, and resumed if `step` is not 0."""
+        """Override this to act once the model is built, and resumed if `step` is not 0."""
 
     def on_step(self, run: TrainingRun, metrics: dict[str, Any]) -> None:
-        """A step, and its validation if one was due, is done. What rank 0 adds to `metrics` is logged."""
+        """Override this to act after each step and its validation. What rank 0 adds to `metrics` is logged."""
 
     def may_stop_after(self, step: int) -> bool:
-        """False puts a requested stop, or a save by elapsed time, off by a step. All ranks must agree."""
+        """Return False to put a requested stop, or a save by elapsed time, off by a step. All ranks must agree."""
         return True
 
 
@@ -86,7 +86,10 @@ class StepLoop:
         self._speedometer = Speedometer(run.config, run.engine.module, run.parallel.device)
 
     def take_all(self) -> bool:
-        """Return whether the run reached its end. Either way, its last step is being saved."""
+        """Take steps until the run ends or is stopped.
+
+        Return whether the run reached its end. Either way, its last step is being saved.
+        """
         progress, last_step = self._progress, self._run.last_step
         batches = self._run.data.batches(progress.batch, progress.position)
         remaining = islice(batches, None if last_step is None else last_step - progress.step)

@@ -18,7 +18,7 @@ _parent = os.getppid()
 
 
 def _was_launched() -> bool:
-    """Whether torchrun or `accelerate launch` started this process."""
+    """Tell whether torchrun or `accelerate launch` started this process."""
     return "TORCHELASTIC_RUN_ID" in os.environ or "ACCELERATE_DYNAMO_BACKEND" in os.environ
 
 

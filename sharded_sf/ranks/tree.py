@@ -151,7 +151,7 @@ def _raised(outcome: Any) -> Any:
 
 @contextmanager
 def _environment(defaults: Mapping[str, str]) -> Iterator[None]:
-    """Inside, these variables are set, unless the user has set them."""
+    """Inside this block, these variables are set, unless the user has set them."""
     added = {name: value for name, value in defaults.items() if name not in os.environ}
     os.environ.update(added)
     try:

@@ -30,7 +30,7 @@ class AveragingCoefficients(NamedTuple):
 
 
 def advance(group: Mapping[str, Any], before: Counters) -> tuple[Counters, float, AveragingCoefficients]:
-    """The counters after one more step, with that step's rate γ and its coefficients, in double precision."""
+    """Return the counters after one more step, with that step's rate γ and its coefficients, in double precision."""
     beta1 = float(group["betas"][0])
     step, warmup_step = before.step + 1, before.warmup_step + 1
     rate = float(group["lr"]) * min(1.0, warmup_step / max(1, group["warmup_steps"]))
@@ -49,7 +49,7 @@ def advance(group: Mapping[str, Any], before: Counters) -> tuple[Counters, float
 
 
 def increments(move: Real, y: Real, d: Real, k: AveragingCoefficients) -> tuple[Real, Real]:
-    """What a step adds to z and to x, given move = γ·u and d = x − z.
+    """Return what a step adds to z and to x, given move = γ·u and d = x − z.
 
     Increments let every storage apply the step without losing precision.
     """

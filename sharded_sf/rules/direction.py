@@ -25,5 +25,5 @@ class Direction(NamedTuple):
     update: Callable[[Any, Mapping[str, Any], Any], tuple[Any, dict[str, Any]]]
 
     def slots_for(self, group: Mapping[str, Any]) -> list[Slot]:
-        """The slots that a group's options call for."""
+        """Return the slots that a group's options call for."""
         return [slot for slot in self.slots if slot.option is None or group[slot.option]]

@@ -17,7 +17,7 @@ from sharded_sf.rules.values import Real, moving_average
 
 
 def look_ahead(g: Real, momentum: Real, rate: Any) -> tuple[Real, Real]:
-    """The new M, and the matrix to orthogonalise, with `rate` = 1 − μ."""
+    """Return the new M, and the matrix to orthogonalise, with `rate` = 1 − μ."""
     momentum = moving_average(momentum, g, rate)
     return momentum, moving_average(momentum, g, rate)
 

@@ -27,7 +27,7 @@ class Point(Enum):
 
 
 def y_from_full(z: Any, x: Any, z_share: Any) -> Any:
-    """(1−β1)·z + β1·x, in a form that is exactly x where z = x or β1 = 1."""
+    """Return y = (1−β1)·z + β1·x, in a form that is exactly x where z = x or β1 = 1."""
     return x + z_share * (z - x)
 
 
@@ -37,5 +37,5 @@ def d_from_compact(stored: Any) -> Any:
 
 
 def x_from_lean(y: Any, d: Any, z_share: Any) -> Any:
-    """x from y and d = x − z."""
+    """Return x from y and d = x − z."""
     return y + z_share * d

@@ -21,6 +21,6 @@ POINT_SLOTS = {
 
 
 def saved_dtypes(storage: str, direction_slots: Iterable[Slot], real: str) -> dict[str, str]:
-    """The type of each slot in a save, where `real` is the type of the arithmetic."""
+    """Return the type of each slot in a save, where `real` is the type of the arithmetic."""
     slots = (*POINT_SLOTS[storage], *direction_slots)
     return {slot.name: slot.compact_dtype if storage == "compact" and slot.compact_dtype else real for slot in slots}

@@ -20,12 +20,12 @@ class SophiaCoefficients(NamedTuple):
 
 
 def blend(fast: Real, slow: Real) -> Real:
-    """SophiaG+'s m."""
+    """Mix SophiaG+'s two momenta into its m."""
     return fast * 0.7 + slow * 0.3
 
 
 def ratio(m: Real, h: Real, k: SophiaCoefficients) -> Real:
-    """The update before clipping, in units of lr."""
+    """Return the update before clipping, in units of lr."""
     return m / (h * k.h_scale + 1e-15)
 
 

@@ -33,14 +33,14 @@ def coefficients(group: Mapping[str, Any], step: int) -> StableAdamWCoefficients
 
 
 def squared_gradient_over_v(g: Real, v: Real, k: StableAdamWCoefficients) -> Real:
-    """The term whose mean over a tensor is RMS². ε² alone can underflow."""
+    """Return the term whose mean over a tensor is RMS². ε² alone can underflow."""
     return g * g / (moving_average(v, g * g, k.v_rate) * k.v_debias).clamp(min=k.eps * k.eps + 1e-37)
 
 
 def update(
     g: Real, p: Real, m: Real, v: Real, mean_surprise: Real, k: StableAdamWCoefficients
 ) -> tuple[Real, Real, Real]:
-    """The new p, m and v."""
+    """Return the new p, m and v."""
     lr = k.lr / mean_surprise.sqrt().clamp(min=1.0)
     m = moving_average(m, g, k.m_rate)
     v = moving_average(v, g * g, k.v_rate)

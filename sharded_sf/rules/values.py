@@ -18,5 +18,5 @@ Real = TypeVar("Real", bound=Arithmetic)
 
 
 def moving_average(average: Real, sample: Real, rate: Any) -> Real:
-    """β·average + (1−β)·sample, with `rate` = 1 − β."""
+    """Return β·average + (1−β)·sample, with `rate` = 1 − β."""
     return average * (1 - rate) + sample * rate

@@ -48,7 +48,7 @@ _PLACES = {"train.data.path", "train.data.validation_path", "train.data.tokenize
 
 
 def conditions_of(study: Study) -> dict[str, Any]:
-    """Every rank calls this."""
+    """Return what all the runs of a study share. Every rank calls this."""
     options = changes.options_of(study.train)
     conditions = {
         "train": {name: value for name, value in options.items() if name.partition(".")[0] not in _NOT_CONDITIONS},
@@ -61,7 +61,10 @@ def conditions_of(study: Study) -> dict[str, Any]:
 
 
 def _launch(config: TrainConfig) -> dict[str, Any]:
-    """It decides the step time and the rounding, and under sharding the random initial weights too."""
+    """Describe the engine, the ranks, the device and the precision.
+
+    It decides the step time and the rounding, and under sharding the random initial weights too.
+    """
     launch: dict[str, Any] = {"engine": "DDP" if cluster.size() > 1 else "no engine", "ranks": cluster.size()}
     with accelerator_for(config) as accelerator:
         on_gpu = accelerator.device.type == "cuda"
@@ -75,7 +78,7 @@ def _launch(config: TrainConfig) -> dict[str, Any]:
 
 
 def _contents(config: TrainConfig) -> dict[str, Any]:
-    """What the options only point to."""
+    """Fingerprint the model, the tokenizer and the data, to which the options only point."""
     tokenizer = load_tokenizer(config.data)
     model = identify_model(config.model, describe_model(config, tokenizer))
     data = [f"{each.fingerprint} {fingerprint.of_array(each.validation)}" for each in open_sources(config, tokenizer)]
@@ -115,7 +118,10 @@ def vocabulary_size(conditions: dict[str, Any]) -> int:
 
 
 def run_name(config: TrainConfig, own_steps: int | None = None) -> str:
-    """A label is no part of it, so renaming an optimizer trains nothing again."""
+    """Name a run's folder by its settings and its optimizer's code.
+
+    A label is no part of it, so renaming an optimizer trains nothing again.
+    """
     optimizer = config.optimizer
     digest = fingerprint.of_value([asdict(optimizer), config.seed, own_steps, _source_of(optimizer.name)])
     kind = re.split(r"\W", optimizer.name)[-1]
@@ -135,7 +141,7 @@ def _source_of(name: str) -> str | None:
 
 
 def write_json(path: Path, value: object) -> None:
-    """The file is whole or absent."""
+    """Write a file atomically, so that it is whole or absent."""
     partial = path.with_suffix(".partial")
     write_synced(partial, json.dumps(value, indent=2).encode())
     partial.replace(path)

@@ -29,7 +29,7 @@ Panels = dict[str, list[_Series]]  # by title
 
 
 def write_plots(folder: Path, outcomes: Sequence[VariantOutcome], baseline: VariantOutcome) -> list[str]:
-    """Returns the names of the plots for which there was something to draw."""
+    """Write the plots for which there is something to draw, and return their names."""
     finished = [each for each in outcomes if each.finals]
     panels = _panels(outcomes, baseline)
     statistics = [name for name in STATISTICS if any(each.late_mean(name) is not None for each in finished)]
@@ -50,7 +50,7 @@ def write_plots(folder: Path, outcomes: Sequence[VariantOutcome], baseline: Vari
 
 
 def _panels(outcomes: Sequence[VariantOutcome], baseline: VariantOutcome) -> Panels:
-    """The baseline is in every panel, in black."""
+    """Sort the outcomes into panels. The baseline is in every one, in black."""
     rows = [row for grid in grids_of(outcomes).values() for row in grid]
     others = [each for each in outcomes if not each.variant.settings[:-1] and each is not baseline]
     named = {"": [(each.label, each) for each in others]} if others or not rows else {}
@@ -164,7 +164,7 @@ def _layers(panels: Panels, statistics: Sequence[str], layers: Sequence[str]) ->
 def _statistics_figure(
     panels: Panels, statistics: Sequence[str]
 ) -> tuple[Figure, list[tuple[Axes, list[_Series], str]]]:
-    """Axes for each statistic in each panel. Several panels take a row each, and share their scales."""
+    """Return axes for each statistic in each panel. Several panels take a row each, and share their scales."""
     columns = len(statistics) if len(panels) > 1 else _MOST_COLUMNS
     figure, all_axes = _figure(len(panels) * len(statistics), columns=columns)
     count, cells = len(statistics), []
@@ -206,7 +206,7 @@ def _titled(
 
 
 def _legend(axes: Axes, keys: Sequence[tuple[str, dict[str, Any]]], *, above: bool = False) -> None:
-    """`above` puts it over the whole figure, where it hides nothing."""
+    """Add a legend. `above` puts it over the whole figure, where it hides nothing."""
     handles, names = [Line2D([], [], **style) for _, style in keys], [_literal(name) for name, _ in keys]
     if above:
         axes.figure.legend(handles, names, fontsize="small", loc="outside upper center", ncols=3, frameon=False)
@@ -221,7 +221,7 @@ def _draw(axes: Axes, curve: Curve, **style: Any) -> None:
 
 
 def _smoothed(curve: Curve) -> Curve:
-    """The mean of each twentieth of the run."""
+    """Return the mean of each twentieth of the run."""
     if not curve:
         return curve
     stretches = np.array_split(np.array(list(curve.items())), min(20, len(curve)))
@@ -233,5 +233,5 @@ def _with_gaps(values: Iterable[float | None]) -> list[float]:
 
 
 def _literal(text: str) -> str:
-    """Matplotlib would read what lies between two dollar signs as a formula."""
+    """Escape dollar signs, between which Matplotlib would read a formula."""
     return text.replace("$", r"\$")

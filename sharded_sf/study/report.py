@@ -57,7 +57,7 @@ def write_report(study: Study, outcomes: Sequence[VariantOutcome], conditions: d
 
 
 def as_text(text: str) -> str:
-    """Markdown that shows as exactly this text: no markup, link, HTML, formula or end of a cell."""
+    """Escape text so that Markdown shows it as it is: no markup, link, HTML, formula or end of a cell."""
     inline = r"[\\`*\[\]<>|&~$#@]|(?<![^\W_])_|_(?![^\W_])|:(?=\S)|(?<=www)\."
     escaped = re.sub(inline, r"\\\g<0>", printable(text).strip())
     return re.sub(r"^(\d+(?=[.)])|(?=[-+=]))", r"\1\\", escaped)  # these would start a list or a rule

@@ -53,7 +53,7 @@ class RunResult:
 
 
 def divergence_in(records: Sequence[dict[str, Any]], vocabulary_size: int) -> str | None:
-    """How a run that reached its last step diverged, if it did."""
+    """Return how a run that reached its last step diverged, if it did."""
     initial, final = records[0]["initial_val_loss"], records[-1].get("val_loss")
     if initial is None or final is None:
         cause = "the validation loss is not finite"
@@ -124,13 +124,13 @@ class VariantOutcome:
         return self.seeds_diverged > 0, math.inf if self.mean is None else self.mean
 
     def curve(self, name: str, combine: Callable[[Iterable[float]], float] = fmean) -> Curve:
-        """The mean over the seeds, or another summary, wherever all of them have a value."""
+        """Return the mean over the seeds, or another summary, wherever all of them have a value."""
         curves = [each.curve(name) for each in self.finals]
         shared = [tokens for tokens in curves[0] if all(tokens in curve for curve in curves)] if curves else []
         return {tokens: combine(curve[tokens] for curve in curves) for tokens in shared}
 
     def tokens_to_reach(self, loss: float) -> int | None:
-        """Where the mean validation curve first falls to a loss, on a straight line between validations."""
+        """Return where the mean validation curve first falls to a loss, on a straight line between validations."""
         if not self.finals:
             return None
         initial = fmean(each.records[0]["initial_val_loss"] for each in self.finals)
@@ -147,14 +147,14 @@ class VariantOutcome:
         return list(dict.fromkeys(name.partition("/")[2] for name in names if name.startswith("update_rms/")))
 
     def late_mean(self, name: str) -> float | None:
-        """The mean of a statistic over the seeds and the second half of training."""
+        """Return the mean of a statistic over the seeds and the second half of training."""
         curve = self.curve(name)
         late = [value for tokens, value in curve.items() if 2 * tokens > self.finals[0].records[-1]["tokens"]]
         return fmean(late) if late else None
 
 
 def edge_of(best: Any, tried: Sequence[Any]) -> str | None:
-    """Whether the best value is the "lowest" or the "highest" number tried, so that a better may lie beyond."""
+    """Tell whether the best value is the "lowest" or the "highest" number tried, so that a better may lie beyond."""
     numbers = [value for value in tried if type(value) in (int, float)]
     if len(numbers) < 2:
         return None
@@ -162,7 +162,7 @@ def edge_of(best: Any, tried: Sequence[Any]) -> str | None:
 
 
 def grids_of(outcomes: Iterable[VariantOutcome]) -> dict[str, list[list[VariantOutcome]]]:
-    """The entries whose grids have several settings, as rows. The last setting varies along a row."""
+    """Return the entries whose grids have several settings, as rows. The last setting varies along a row."""
     grids: dict[str, dict[tuple[str, ...], list[VariantOutcome]]] = {}
     for outcome in outcomes:
         if fixed := tuple(outcome.variant.settings[:-1]):

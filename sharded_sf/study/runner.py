@@ -45,7 +45,10 @@ def compare(study: Study) -> None:
 
 
 def _check_optimizer(study: Study, variant: Variant) -> None:
-    """A misspelt setting of the last optimizer must not wait for the others to train."""
+    """Build a variant's optimizer once, before anything trains.
+
+    A misspelt setting of the last optimizer must not wait for the others to train.
+    """
     config = study.run_config(variant, study.rates_of(variant)[0], seed=0)
     try:
         build_optimizer(torch.nn.Linear(2, 2).named_parameters(), config)
@@ -98,7 +101,7 @@ class _Runner:
         return result
 
     def _train(self, config: TrainConfig) -> str | None:
-        """Returns how the run diverged, if it did."""
+        """Train one run, and return how it diverged, if it did."""
         if config.model.compile:
             torch.compiler.reset()  # after a few models, Dynamo would reach its limit and stop compiling
         try:
@@ -108,7 +111,10 @@ class _Runner:
         return None
 
     def _minutes_left(self) -> float | None:
-        """The time limit is the whole study's. Once it has passed, a run stops at its first chance."""
+        """Return what is left of the study's time limit.
+
+        The time limit is the whole study's. Once it has passed, a run stops at its first chance.
+        """
         limit = self._study.train.time_limit_minutes
         return limit and max(limit - (time.monotonic() - self._started) / 60, 1e-9)
 

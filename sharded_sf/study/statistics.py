@@ -43,13 +43,13 @@ class _Sums(NamedTuple):
 
 
 def layer_of(name: str) -> str:
-    """The numbered block that a parameter is in, or else its module."""
+    """Return the numbered block that a parameter is in, or else its module."""
     block = re.match(r"(.*?\.)?\d+(?=\.)", name)
     return block[0] if block else name.rpartition(".")[0] or name
 
 
 class UpdateMeter:
-    """Every rank must call each method."""
+    """Measures the updates of an optimizer. Every rank must call each method."""
 
     def __init__(self, engine: Engine) -> None:
         self._engine, self._state = engine, SavedState(engine.optimizer)
@@ -61,11 +61,11 @@ class UpdateMeter:
         self._chunks = [(shard, _chunks_of(shard)) for shard in shards if shard.replica == 0 or not engine.sharded]
 
     def snapshot(self) -> Snapshot:
-        """This rank's weights, copied to the host. Under DeepSpeed, those are the masters."""
+        """Return this rank's weights, copied to the host. Under DeepSpeed, those are the masters."""
         return [self._read(shard, chunk).to("cpu", copy=True) for shard, chunks in self._chunks for chunk in chunks]
 
     def measure(self, snapshots: Sequence[Snapshot]) -> dict[str, float]:
-        """The statistics of the step just taken, overall and as `<statistic>/<layer>`.
+        """Return the statistics of the step just taken, overall and as `<statistic>/<layer>`.
 
         `snapshots` ends with the weights before that step. The cosine also needs those of one step earlier.
         """
@@ -89,7 +89,7 @@ class UpdateMeter:
         return measured
 
     def size(self) -> dict[str, int]:
-        """The trained parameters, and the bytes of one whole copy of the state beside them."""
+        """Return the trained parameters, and the bytes of one whole copy of the state beside them."""
         parameters = state_bytes = 0
         for shard, _ in self._chunks:
             state = self._engine.optimizer.state.get(shard.tensor, {})
@@ -120,7 +120,7 @@ def _chunks_of(shard: Shard) -> list[_Chunk]:
 
 
 def _statistics(sums: _Sums) -> dict[str, float]:
-    """Those that are defined: a step that moved nothing has no direction, and only Sophia clips."""
+    """Work out the statistics that are defined: a step that moved nothing has no direction, and only Sophia clips."""
     fractions = {
         "update_rms": (math.sqrt(sums.update_squared), math.sqrt(sums.elements)),
         "update_to_weight": (math.sqrt(sums.update_squared), math.sqrt(sums.weight_squared)),

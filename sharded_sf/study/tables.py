@@ -75,5 +75,5 @@ def _write_csv(path: Path, columns: list[str], rows: Iterable[Row]) -> None:
 
 
 def _cell(value: Any) -> Any:
-    """A spreadsheet would run text that starts like a formula."""
+    """Format a CSV cell. Text that starts like a formula is marked, because a spreadsheet would run it."""
     return f"'{value}" if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")) else value

@@ -44,7 +44,10 @@ def shown(name: str, value: Any) -> str:
 
 
 def expand(entries: list[dict], shared: OptimizerConfig, *, searched: bool, limit: int) -> list[Variant]:
-    """`searched` says that the study picks the learning rate. More than `limit` variants are refused."""
+    """Turn the study's entries into one variant for each point of each grid.
+
+    `searched` says that the study picks the learning rate. More than `limit` variants are refused.
+    """
     variants: list[Variant] = []
     for number, entry in enumerate(entries, 1):
         try:
@@ -90,7 +93,10 @@ def check_rates(rates: Any) -> None:
 
 
 def _at(point: dict[str, Any], optimizer: OptimizerConfig) -> OptimizerConfig:
-    """A grid's setting is an option of the trainer's optimizer, one of its betas, or a keyword argument."""
+    """Return the optimizer's options at one point of a grid.
+
+    A grid's setting is an option of the trainer's optimizer, one of its betas, or a keyword argument.
+    """
     options = asdict(optimizer)
     for name, value in point.items():
         if name in _BETAS:

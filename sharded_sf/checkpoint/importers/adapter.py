@@ -54,7 +54,10 @@ class StoredAdapter:
 
 
 def find_adapter(folder: Path) -> StoredAdapter | None:
-    """`peft` saves the adapter "default" in the folder itself, and any other in a folder of that name."""
+    """Find the adapter in a checkpoint of Trainer's, if it has one.
+
+    `peft` saves the adapter "default" in the folder itself, and any other in a folder of that name.
+    """
     configs = [*folder.glob(ADAPTER_CONFIG), *folder.glob(f"*/{ADAPTER_CONFIG}")]
     if not configs:
         return None

@@ -53,7 +53,10 @@ def _value(key: str, description: dict[str, Any] | None, items: dict[Any, Any]) 
 
 
 def _with_lists(node: Any) -> Any:
-    """DCP writes a mapping's keys as text, so integer keys are a list's."""
+    """Turn mappings with integer keys back into lists.
+
+    DCP writes a mapping's keys as text, so integer keys are a list's.
+    """
     if not isinstance(node, dict):
         return node
     if node and all(isinstance(key, int) for key in node):

@@ -51,7 +51,7 @@ class DiskTensor(NamedTuple):
 
     @property
     def reach(self) -> int:
-        """Elements from the first to the last, with any gaps."""
+        """The number of elements from the first to the last, with any gaps."""
         return self.numel and 1 + sum((n - 1) * step for n, step in zip(self.shape, self.strides, strict=True))
 
     def narrow(self, start: int, numel: int) -> "DiskTensor":
@@ -60,7 +60,7 @@ class DiskTensor(NamedTuple):
         return self._replace(at=self.at + start * DTYPES[self.dtype].size, shape=(numel,), strides=(1,))
 
     def read(self, start: int, stop: int) -> np.ndarray:
-        """Elements in row-major order. The mapping ends with the call, so its pages do not pile up."""
+        """Read elements in row-major order. The mapping ends with the call, so its pages do not pile up."""
         dtype = numpy_dtype(self.dtype)
         if start == stop:
             return np.empty(0, dtype)

@@ -63,7 +63,10 @@ def with_live_names(
 
 
 def _model_class(config: dict[str, Any]) -> Any:
-    """Only a class of `transformers` itself is taken, so no code in the folder runs."""
+    """Return the class that the config names.
+
+    Only a class of `transformers` itself is taken, so no code in the folder runs.
+    """
     for name in config.get("architectures") or ():
         found = getattr(transformers, name, None)
         if isinstance(found, type) and issubclass(found, transformers.PreTrainedModel):
@@ -72,7 +75,7 @@ def _model_class(config: dict[str, Any]) -> Any:
 
 
 def _with_ties(found: dict[str, ScatteredTensor], own: dict[str, torch.Tensor]) -> dict[str, ScatteredTensor]:
-    """`save_pretrained` keeps a tied weight under one of its names."""
+    """Add the other names of tied weights, of which `save_pretrained` keeps only one."""
     aliases = defaultdict(list)
     for name, tensor in own.items():
         aliases[id(tensor)].append(name)

@@ -90,7 +90,10 @@ class ImportedRun:
 
 
 def restore_ties(tensors: dict[str, SavedTensor]) -> None:
-    """DCP and peft store a tied weight under each name, but its state under one. The others must become x too."""
+    """Find tied weights that were saved as separate tensors, and tie them again.
+
+    DCP and peft store a tied weight under each name, but its state under one. The others must become x too.
+    """
 
     def sample(tensor: SavedTensor) -> tuple[Any, ...]:
         weight = tensor.weight
@@ -119,7 +122,7 @@ def _same_and_not_constant(a: ScatteredTensor, b: ScatteredTensor) -> bool:
 
 
 def to_json_value(value: Any) -> Any:
-    """A value from a pickle as JSON, with a tensor of one element as a number; TypeError if it is not."""
+    """Convert a value from a pickle to JSON, or raise TypeError. A tensor of one element becomes a number."""
     if isinstance(value, DiskTensor):
         value = ScatteredTensor.of(value)
     if isinstance(value, ScatteredTensor) and value.whole.numel == 1 and value.dtype != "complex64":
@@ -147,14 +150,14 @@ def hyperparameters(group: dict[str, Any]) -> dict[str, Any]:
 
 
 def without_wrappers(name: str) -> str:
-    """A tensor's name without what torch.compile, activation checkpointing and FSDP1 put into it."""
+    """Return a tensor's name without what torch.compile, activation checkpointing and FSDP1 put into it."""
     wrappers = set(WRAPPED_MODULE.values()) - {"module"}  # which may be a child of the model's own
     *path, last = name.split(".")
     return ".".join([*(part for part in path if part not in wrappers), last])
 
 
 def own_names(names: Iterable[str]) -> dict[str, str]:
-    """Each name as the bare model has it. `module.` is DDP's only if every name starts with it."""
+    """Map each name to the one that the bare model has. `module.` is DDP's only if every name starts with it."""
     own = {name: without_wrappers(name) for name in names}
     if all(name.startswith("module.") for name in own.values()):
         return {saved: name.removeprefix("module.") for saved, name in own.items()}

@@ -120,7 +120,10 @@ def model_tensors(model: StoredModel) -> dict[str, SavedTensor]:
 
 
 def _recorded_names(groups: list[dict[str, Any]]) -> list[str] | None:
-    """torch records names when it was given `named_parameters()`, and DCP's helpers key the state by them."""
+    """Read the parameters' names from an optimizer's state dict, if it has them.
+
+    torch records names when it was given `named_parameters()`, and DCP's helpers key the state by them.
+    """
     names = [name for group in groups for name in group.get("param_names", group.get("params", []))]
     return names if all(isinstance(name, str) for name in names) else None
 

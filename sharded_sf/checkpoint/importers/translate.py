@@ -102,7 +102,10 @@ def _our_state(tensor: SavedTensor, group: Group) -> State:
 
 
 def _check_weights(run: ImportedRun, contents: CheckpointContents) -> None:
-    """Our state says what the weights are, in either mode. If they differ, two saves were mixed."""
+    """Refuse weights that are not those of the optimizer's state.
+
+    Our state says what the weights are, in either mode. If they differ, two saves were mixed.
+    """
 
     def check(piece: Piece) -> None:
         info, weight = contents.manifest.tensors[piece.name], run.tensors[piece.name].weight.read(piece)
@@ -149,7 +152,10 @@ def _schedulefree_state(tensor: SavedTensor, group: Group) -> State:
 
 
 def _adamw_group(group: Group) -> Group:
-    """What AdamW has no word for, such as the warm-up and C, is left to the optimizer that loads it."""
+    """Translate a parameter group of AdamW's.
+
+    What AdamW has no word for, such as the warm-up and C, is left to the optimizer that loads it.
+    """
     if group.get("maximize"):
         raise CheckpointError("the optimizer was maximizing, which RefinedSFAdamW cannot do")
     if group["weight_decay"] and not group.get("decoupled_weight_decay", True):

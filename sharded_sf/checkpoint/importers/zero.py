@@ -48,7 +48,7 @@ class _Fragment(NamedTuple):
 
 
 def find_zero_folder(source: Path) -> Path | None:
-    """The folder of one save: `source` itself, or the one that its `latest` file names."""
+    """Return the folder of one save: `source` itself, or the one that its `latest` file names."""
     if (source / "latest").is_file():
         with naming_errors(source / "latest"):
             return source / expect_file_name((source / "latest").read_text("utf-8-sig").strip())
@@ -107,7 +107,10 @@ def read_zero(folder: Path, adapter: StoredAdapter | None) -> ImportedRun:
 
 
 def _excludes_frozen(model: dict[str, Any], stage: int, saved: Collection[str]) -> bool:
-    """Stages 2 and 3 show it by not listing frozen shapes. Under stage 1 it shows only in what is missing."""
+    """Tell whether the save was made with `exclude_frozen_parameters`.
+
+    Stages 2 and 3 show it by not listing frozen shapes. Under stage 1 it shows only in what is missing.
+    """
     if stage >= 2:
         return model.get("frozen_param_shapes", {}) is None
     lacks_base_layers = is_of_peft_model(saved, {}) and not any(".base_layer." in name for name in saved)
@@ -155,7 +158,10 @@ def _partitions(rank: dict[str, Any]) -> list[_Partition]:
 def _end_to_end(
     shapes: dict[str, Any], sizes: list[int], paddings: list[int] | None
 ) -> Iterator[tuple[str, list[_Fragment]]]:
-    """Stages 1 and 2 lay a group's parameters in a row, and cut the row among the ranks."""
+    """Locate each parameter's fragments in a save of stage 1 or 2.
+
+    Stages 1 and 2 lay a group's parameters in a row, and cut the row among the ranks.
+    """
     bounds, at = list(accumulate(sizes, initial=0)), 0
     for (name, shape), padding in zip(shapes.items(), paddings or [0] * len(shapes), strict=True):
         whole, fragments = Piece.whole("", shape), []
@@ -168,7 +174,10 @@ def _end_to_end(
 
 
 def _each_split(shapes: dict[str, Any], ranks: int) -> Iterator[tuple[str, list[_Fragment]]]:
-    """Stage 3 pads each parameter and cuts it among the ranks, which lay their parts in a row."""
+    """Locate each parameter's fragments in a save of stage 3.
+
+    Stage 3 pads each parameter and cuts it among the ranks, which lay their parts in a row.
+    """
     at = 0
     for name, shape in shapes.items():
         width = -(-prod(shape) // ranks)
@@ -192,7 +201,10 @@ def _trained(
 
 
 def _ties(model: dict[str, Any], trained: Iterable[str]) -> dict[str, str]:
-    """`shared_params` misses two names within one module, and buffers; those show by their shared storage."""
+    """Map each further name of a shared tensor to its first.
+
+    `shared_params` misses two names within one module, and buffers; those show by their shared storage.
+    """
     stored = {name: tensor for name, tensor in model["module"].items() if isinstance(tensor, DiskTensor)}
     known = {*trained, *(model.get("frozen_param_shapes") or ())}
     ties, first_with = dict(model["shared_params"]), dict[DiskTensor, str]()

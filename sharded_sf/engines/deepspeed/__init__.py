@@ -17,7 +17,7 @@ _STAGES: dict[str, type[DeepSpeed]] = {
 
 
 def describe(model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> DeepSpeed | None:
-    """The DeepSpeed engine that `model` is, or holds, if there is one. The optimizer is bare."""
+    """Return the DeepSpeed engine that `model` is, or holds, if there is one. The optimizer is bare."""
     engine = find_engine(model)
     if engine is None:
         return None

@@ -14,7 +14,7 @@ from sharded_sf.kernels import Element, Launcher
 
 
 def _take_loaded(e: Element) -> None:
-    """An element that was not loaded keeps the bits that only its master has."""
+    """Copy a loaded weight into its master. An element that was not loaded keeps the bits that only its master has."""
     master, copy = e.load("master"), e.load("copy")
     e.store("master", (copy == e.rounded("copy", master)).choose(master, copy))
 
@@ -34,7 +34,7 @@ class DeepSpeed(DDP):
             Launcher().run(_take_loaded, {"master": [master.data], "copy": [copy.data]}, [{}])
 
     def masters_and_copies(self) -> Iterable[tuple[torch.Tensor, torch.Tensor]]:
-        """Each master weight on this rank, with the model's copy of the same elements."""
+        """Return each master weight on this rank, with the model's copy of the same elements."""
         return ()
 
     def adopt(self) -> None:

@@ -21,7 +21,7 @@ VERSIONS = ("0.20.2", "0.20.4")
 
 
 def install(zero: Any, step: Callable[..., None] | None) -> None:
-    """With None, go back to DeepSpeed's own."""
+    """Replace the step of DeepSpeed's optimizer wrapper. With None, go back to DeepSpeed's own."""
     import deepspeed
 
     vars(zero).pop("step", None)
@@ -123,7 +123,7 @@ def _update(
 
 
 def _joined(parts: list[torch.Tensor]) -> torch.Tensor:
-    """The parts as one flat tensor. They usually lie end to end already, and then nothing is copied."""
+    """Return the parts as one flat tensor. They usually lie end to end already, and then nothing is copied."""
     if (flat := getattr(parts, "flat_partition", None)) is not None:
         return flat.view(-1)
     first, end = parts[0], parts[0].data_ptr()

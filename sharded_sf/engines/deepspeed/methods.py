@@ -35,7 +35,10 @@ def install(engine: Any, optimizer: Any, restart_from_model: Callable[[], None])
 
 
 def scale_the_loss(engine: Any) -> None:
-    """Stage 0 divides fp16 gradients by the loss scale, but its `backward` forgets to multiply the loss by it."""
+    """Make the engine's `backward` apply the loss scale.
+
+    Stage 0 divides fp16 gradients by the loss scale, but its `backward` forgets to multiply the loss by it.
+    """
 
     def backward(method: Method, loss: torch.Tensor, retain_graph: bool = False, scale_wrt_gas: bool = True) -> Any:
         seed = engine.optimizer.loss_scale_config.cur_scale
@@ -48,7 +51,7 @@ def scale_the_loss(engine: Any) -> None:
 
 
 def _wrap(engine: Any, name: str, wrapper: Method) -> None:
-    """From now on, `engine.name(...)` calls `wrapper(method, ...)`."""
+    """Make `engine.name(...)` call `wrapper(method, ...)` from now on."""
     method = getattr(engine, name)
     setattr(engine, name, update_wrapper(partial(wrapper, method), method))
 

@@ -43,7 +43,10 @@ class HalfStage0(DeepSpeed):
 
 
 class FlatGroups(DeepSpeed):
-    """Each group's weights lie end to end, and each rank has the master of an equal stretch."""
+    """The base of the stages that flatten each group.
+
+    Each group's weights lie end to end, and each rank has the master of an equal stretch.
+    """
 
     sharded = switches_together = True
 
@@ -103,7 +106,7 @@ class Stage1And2(FlatGroups):
 
 
 class Stage3(DeepSpeed):
-    """Each weight is cut into equal parts. A rank's parts lie end to end in one master for each sub-group."""
+    """ZeRO-3. Each weight is cut into equal parts. A rank's parts lie end to end in one master for each sub-group."""
 
     sharded = switches_together = True
 

@@ -38,7 +38,7 @@ class Exchange:
         self.rounds = [_RoundTrip(jobs, team) for jobs in plan_rounds(stacks, team.rows * team.columns)]
 
     def run(self, device: torch.device, fill: Kernel, apply: Kernel) -> None:
-        """`fill` writes this rank's pieces of the matrices, and `apply` reads the same pieces of u.
+        """Orthogonalise the matrices. `fill` writes this rank's pieces of them, and `apply` reads the same pieces of u.
 
         While one round is orthogonalised, the next is on its way to the owners, and the last on its way back.
         """
@@ -51,7 +51,10 @@ class Exchange:
 
 
 class _RoundTrip:
-    """One round. The buffer has an equal stretch for each row of the team, and in that the parcels for each owner."""
+    """One round of an exchange.
+
+    Its buffer has an equal stretch for each row of the team, which holds the parcels for each owner.
+    """
 
     def __init__(self, jobs_by_owner: Round, team: Team) -> None:
         self.team = team
@@ -75,7 +78,7 @@ class _RoundTrip:
         return piece.part(*map(piece.count_before, job.span)).renamed(job.name)
 
     def stages(self, device: torch.device, fill: Kernel, apply: Kernel) -> Iterator[None]:
-        """Yields wherever it has started a transfer that other work can hide."""
+        """Run the round as a generator, which yields wherever it has started a transfer that other work can hide."""
         team = self.team
         buffer = torch.empty(team.rows * self.stretch, dtype=WIRE_DTYPE, device=device)
         fill(self.parcels, self._stretches(buffer))
@@ -107,7 +110,7 @@ class _RoundTrip:
         return dist.all_to_all_single(output, source, taken, given, group=self.team.row_group, async_op=True)
 
     def _orthogonalise_arrivals(self, incoming: torch.Tensor) -> None:
-        """In place, on pieces that lie sender after sender."""
+        """Orthogonalise, in place, the matrices whose pieces have arrived sender after sender."""
         whole = incoming.new_empty(len(incoming))
         by_job = whole.split([job.numel for job in self.jobs])
         windows = [
@@ -124,7 +127,10 @@ class _RoundTrip:
             flat.view_as(window).copy_(window)
 
     def _orthogonalise(self, whole: torch.Tensor) -> None:
-        """In place, on this rank's jobs as they lie one after another. Matrices of one shape are one batch."""
+        """Orthogonalise this rank's jobs in place, as they lie one after another.
+
+        Matrices of one shape are one batch.
+        """
         done = 0
         for (rows, columns), jobs in groupby(self.jobs, key=lambda job: job.stack[1:]):
             numel = sum(job.numel for job in jobs)
@@ -133,7 +139,7 @@ class _RoundTrip:
 
 
 def _windows(matrices: torch.Tensor, job: MatrixJob, part: Piece) -> Iterator[torch.Tensor]:
-    """Views of a job's flat matrices that hold the elements of `part`, in its order."""
+    """Yield views of a job's flat matrices that hold the elements of `part`, in its order."""
     first = job.span[0]
     if not part.numel:
         return
@@ -147,7 +153,10 @@ def _windows(matrices: torch.Tensor, job: MatrixJob, part: Piece) -> Iterator[to
 
 
 def _working_device(state_device: torch.device) -> torch.device:
-    """Offloaded state is on the host, which NCCL cannot send from, and which is slow to multiply."""
+    """Return the device on which matrices are sent and multiplied.
+
+    Offloaded state is on the host, which NCCL cannot send from, and which is slow to multiply.
+    """
     if state_device.type == "cpu" and dist.is_initialized() and "nccl" in dist.get_backend():
         return torch.device("cuda", torch.cuda.current_device())
     return state_device

@@ -24,7 +24,10 @@ class WeightPlace(NamedTuple):
 
 
 class MatrixLayout:
-    """It holds no optimizer, and so keeps none alive."""
+    """Where each matrix and each other weight lies, with the plans for exchanging the matrices.
+
+    It holds no optimizer, and so keeps none alive.
+    """
 
     def __init__(self, optimizer: Any) -> None:
         self.key = self.key_of(optimizer)
@@ -49,14 +52,17 @@ class MatrixLayout:
 
     @staticmethod
     def key_of(optimizer: Any) -> list[Any]:
-        """What a layout depends on. It changes on all ranks at once, as it must: making one takes a collective."""
+        """Return what a layout depends on.
+
+        That must change on all ranks at once, because making a layout takes a collective.
+        """
         engine, groups = optimizer.engine, optimizer.param_groups
         if engine and engine.owns_groups:  # ZeRO shows one group at a time
             return [id(engine)]
         return [id(engine), *((group.get("matrix"), *map(id, group["params"])) for group in groups)]
 
     def exchanges(self, names: Iterable[str]) -> list[Exchange]:
-        """The plans for the matrices that have gradients in this call of `step`."""
+        """Return the plans for the matrices that have gradients in this call of `step`."""
         key = tuple(sorted(names))
         if key not in self._exchanges:
             if len(self._exchanges) > 1024:  # with experts that come and go, the sets never repeat

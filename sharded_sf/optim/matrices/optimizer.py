@@ -43,7 +43,9 @@ class _WorkSlice(NamedTuple):
 
 
 class MatrixOptimizer(KernelOptimizer):
-    """Subclasses name two slots, and give `_advance` and two kernels.
+    """An optimizer that orthogonalises the updates of hidden matrices.
+
+    Subclasses name two slots, and give `_advance` and two kernels.
 
     `_slots` leaves out the Adam slot, which is allocated here, for those weights alone that take Adam's direction.
     """
@@ -57,14 +59,17 @@ class MatrixOptimizer(KernelOptimizer):
         raise NotImplementedError
 
     def _kernels(self) -> tuple[Function, Function]:
-        """The step in Adam's direction, and the one that is given a matrix's u as "grad"."""
+        """Return two kernels: the step in Adam's direction, and the step that is given a matrix's u as "grad"."""
         raise NotImplementedError
 
     def needs_adam_slot(self, group: Mapping[str, Any]) -> bool:
         return True
 
     def roles(self) -> dict[str, str]:
-        """For each weight's name, "matrix" or "adam". It needs the model: call it after a forward pass or `attach`."""
+        """Return "matrix" or "adam" for each weight's name.
+
+        It needs the model: call it after a forward pass or `attach`.
+        """
         if self.engine is None and self.search.is_on:
             raise RuntimeError("the roles come from the model: run a forward pass, or call sharded_sf.attach, first")
         return {name: "matrix" if place.stack else "adam" for name, place in self.layout().places.items()}
@@ -134,7 +139,7 @@ class MatrixOptimizer(KernelOptimizer):
     def _sort(
         self, work: StepWork, layout: MatrixLayout
     ) -> tuple[dict[str, tuple[int, WeightPlace]], list[list[_WorkSlice]]]:
-        """The matrices by name, each with its job in `work`; and the rest, in lots that have the same operands."""
+        """Separate the matrices, by name, from the other weights, which come in lots that have the same operands."""
         matrices, lots = {}, defaultdict(list)
         for job, param in enumerate(work.params):
             has_slot = self.needs_adam_slot(work.cohorts[work.cohort_of[job]].group)
@@ -179,7 +184,7 @@ def _cut_of(
 
 
 def _cut(tensor: torch.Tensor, start: int, numel: int) -> torch.Tensor:
-    """A view of some row-major elements. They are whole rows of the first dimension, so any strides will do."""
+    """Return a view of some row-major elements. They are whole rows of the first dimension, so any strides will do."""
     if numel == tensor.numel():
         return tensor
     row = prod(tensor.shape[1:])

@@ -19,7 +19,7 @@ class MatrixJob(NamedTuple):
 
     @property
     def span(self) -> tuple[int, int]:
-        """Its flat range in the whole weight."""
+        """The job's flat range in the whole weight."""
         size = self.stack.rows * self.stack.columns
         return self.first * size, (self.first + self.stack.depth) * size
 
@@ -36,7 +36,10 @@ Round = list[list[MatrixJob]]  # each owner's jobs, with equal shapes side by si
 
 
 def plan_rounds(stacks: Mapping[str, MatrixStack], owners: int) -> list[Round]:
-    """The dearest job goes first, always to the owner with the least work so far."""
+    """Return the jobs of each owner in each round.
+
+    The dearest job goes first, always to the owner with the least work so far.
+    """
     jobs = sorted(_jobs(stacks, owners), key=lambda job: (-job.cost, job.stack, job.name, job.first))
     loads = [(0, owner) for owner in range(owners)]
     queues: list[list[MatrixJob]] = [[] for _ in loads]

@@ -10,14 +10,17 @@ STEPS = 5
 
 
 def multiplications(rows: int, columns: int) -> int:
-    """The arithmetic that one matrix takes."""
+    """Count the multiplications that orthogonalising one matrix takes."""
     short, long = sorted((rows, columns))
     return STEPS * short * short * (2 * long + short)
 
 
 @cache
 def working_dtype(device: torch.device) -> torch.dtype:
-    """bf16 where the device multiplies it natively. Elsewhere that is emulated, and fp32 is several times as fast."""
+    """Return bf16 where the device multiplies it natively.
+
+    Elsewhere that is emulated, and fp32 is several times as fast.
+    """
     if device.type == "cuda":
         native = torch.cuda.get_device_capability(device) >= (8, 0)
     else:

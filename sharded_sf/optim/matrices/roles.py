@@ -21,7 +21,10 @@ class MatrixStack(NamedTuple):
 
 
 class Roles:
-    """Without an engine there is no model to ask, and only shapes count."""
+    """Decides which weights of a model are hidden matrices.
+
+    Without an engine there is no model to ask, and only shapes count.
+    """
 
     def __init__(self, engine: Engine | None) -> None:
         self._modules = dict(named_modules(engine.module)) if engine else {}
@@ -32,7 +35,7 @@ class Roles:
         self._outputs = {id(part) for output in outputs for part in map(bare_module, output.modules())}
 
     def stack_of(self, name: str, shape: tuple[int, ...], wanted: bool | None) -> MatrixStack | None:
-        """The matrices in a weight, or None if it takes Adam's direction. `wanted` is its group's "matrix"."""
+        """Return the matrices in a weight, or None if it takes Adam's direction. `wanted` is its group's "matrix"."""
         if wanted and len(shape) < 2:
             raise ValueError(f'{name} has the shape {shape}, so its group cannot say "matrix": True')
         if wanted is False or len(shape) < 2 or not prod(shape):
@@ -54,7 +57,10 @@ class Roles:
         return [output for module in declaring if (output := module.get_output_embeddings()) is not None]  # type: ignore[operator]
 
     def _last_layer_as_wide_as_an_embedding(self) -> list[nn.Module]:
-        """Only the last linear layer counts: a hidden one can be as wide as a table of positions is long."""
+        """Find the output layer of a model that does not declare it.
+
+        Only the last linear layer counts: a hidden one can be as wide as a table of positions is long.
+        """
         lengths = {module.num_embeddings for module in self._modules.values() if isinstance(module, _EMBEDDINGS)}
         last = [module for module in self._modules.values() if isinstance(module, nn.Linear)][-1:]
         return [layer for layer in last if layer.out_features in lengths]

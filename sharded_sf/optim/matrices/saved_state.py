@@ -54,7 +54,10 @@ class MatrixState(KernelState):
         super().write(tensor, start, values, storage)
 
     def export(self, entries: list[WeightEntry]) -> list[dict[str, Any]]:
-        """A matrix shows M under both names. A fresh optimizer does not know the roles, and dcp.load asks for both."""
+        """Return the entries as `state_dict()` shows them.
+
+        A matrix shows M under both names. A fresh optimizer does not know the roles, and dcp.load asks for both.
+        """
         exported = super().export(entries)
         return [e | {self._adam: e[self._shared]} if e.get(self._adam, 0) is None else e for e in exported]
 

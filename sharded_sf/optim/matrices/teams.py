@@ -41,7 +41,7 @@ _Holdings = dict[tuple[str, ...], dict[int, _Holding]]
 
 
 def form_teams(held: Mapping[str, tuple[Shard, Piece]], *, alone: bool) -> dict[str, Team]:
-    """The team of each matrix, from this rank's pieces. Unless it works `alone`, every rank must call this."""
+    """Return the team of each matrix, from this rank's pieces. Unless it works `alone`, every rank must call this."""
     if alone or dist.get_world_size() == 1:
         return dict.fromkeys(held, Team({name: [piece] for name, (_, piece) in held.items()}))
     teams: dict[str, Team] = {}
@@ -89,7 +89,10 @@ def _merged(ours: _Holdings, theirs: _Holdings) -> _Holdings:
 
 
 def _team_on(grid: tuple[tuple[int, ...], ...], shares_work: bool) -> Team:
-    """Replicas whose gradients may differ do not share work: each row is then a team by itself."""
+    """Form this rank's team from how each rank holds a matrix.
+
+    Replicas whose gradients may differ do not share work: each row is then a team by itself.
+    """
     row = next(number for number, ranks in enumerate(grid) if dist.get_rank() in ranks)
     team = Team(columns=len(grid[row]), column=grid[row].index(dist.get_rank()), row_group=_own_group(grid))
     if shares_work:

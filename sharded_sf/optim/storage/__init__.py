@@ -10,7 +10,7 @@ STORAGES: dict[str, type[Storage]] = {"full": Full, "lean": Lean, "compact": Com
 
 
 def convert(slots: Tensors, source: str, target: str, beta1: float) -> Tensors:
-    """Saved slots of one storage as those of another. Types are left to the copy that puts them in place."""
+    """Convert saved slots from one storage to another. Types are left to the copy that puts them in place."""
     if source == target:
         return slots
     points = STORAGES[source].decode(slots, beta1)

@@ -41,13 +41,13 @@ class Storage(ABC):
 
     @classmethod
     def saved_slots(cls, dtype: torch.dtype, direction_slots: Iterable[Slot]) -> dict[str, torch.dtype]:
-        """What a save holds for a weight of this type."""
+        """Return what a save holds for a weight of this type."""
         real = str(real_dtype(dtype)).removeprefix("torch.")
         return {slot: getattr(torch, name) for slot, name in saved_dtypes(cls.name, direction_slots, real).items()}
 
     @classmethod
     def live_slots(cls, dtype: torch.dtype, direction_slots: Iterable[Slot]) -> dict[str, torch.dtype]:
-        """What the state holds for a weight of this type."""
+        """Return what the state holds for a weight of this type."""
         return cls.saved_slots(dtype, direction_slots)
 
     @classmethod
@@ -72,13 +72,13 @@ class Storage(ABC):
 
     @abstractmethod
     def export(self, entries: list[WeightEntry], shown: Point | None, *, on_host: bool) -> list[dict[str, Any]]:
-        """The entries with their saved slots, edits included. Training goes on as if this had not happened.
+        """Return the entries with their saved slots, edits included. Training goes on as if this had not happened.
 
         With `on_host`, a slot that has to be made is left in host memory.
         """
 
     def read(self, entry: WeightEntry, slot: str, start: int, stop: int, shown: Point | None) -> torch.Tensor:
-        """A range of a saved slot, as a flat tensor."""
+        """Return a range of a saved slot, as a flat tensor."""
         return read_range(self.home_of(entry, slot), start, stop)
 
     def prepare_load(self, entries: list[WeightEntry]) -> None:
@@ -86,26 +86,26 @@ class Storage(ABC):
         self._launcher.forget()
 
     def home_of(self, entry: WeightEntry, slot: str) -> torch.Tensor:
-        """The local tensor into which a saved slot is loaded."""
+        """Return the local tensor into which a saved slot is loaded."""
         return local(entry.state[slot])
 
     @abstractmethod
     def mismatched(self, entries: list[WeightEntry], point: Point) -> list[WeightEntry]:
-        """Of entries just loaded, those whose weight is more than a rounding from `point`."""
+        """Return those of the entries just loaded whose weight is more than a rounding from `point`."""
 
     @abstractmethod
     def rewrite_weights(self, entries: list[WeightEntry], point: Point) -> None:
-        """Overwrite the weights of entries just loaded."""
+        """Overwrite the weights of entries just loaded with `point`, as their state has it."""
 
     @staticmethod
     @abstractmethod
     def decode(slots: Tensors, beta1: float) -> Tensors:
-        """z, x, y and d from saved slots."""
+        """Work out z, x, y and d from saved slots."""
 
     @staticmethod
     @abstractmethod
     def encode(points: Tensors) -> Tensors:
-        """Saved slots from z, x, y and d."""
+        """Work out the saved slots from z, x, y and d."""
 
     @abstractmethod
     def _operands(self, entries: list[WeightEntry]) -> Iterable[tuple[list[WeightEntry], Columns]]:
@@ -127,7 +127,7 @@ class Storage(ABC):
 
 
 def columns_of(entries: list[WeightEntry], *slots: str) -> Columns:
-    """The local weights, and the local tensors of some slots."""
+    """Return the local weights, and the local tensors of some slots."""
     columns = {"weight": [param for param, _ in entries]}
     columns |= {slot: [state[slot] for _, state in entries] for slot in slots}
     if DTensor in set(map(type, columns["weight"])):
@@ -138,7 +138,10 @@ def columns_of(entries: list[WeightEntry], *slots: str) -> Columns:
 def apply_rules(
     direction: Direction, e: Element, y: Value, d: Value
 ) -> tuple[Value, Value, dict[str, Value], averaging.AveragingCoefficients]:
-    """The increments of z and x, the direction's new slots, and the averaging's coefficients. Nothing is stored."""
+    """Return the increments of z and x, the direction's new slots, and the averaging's coefficients.
+
+    Nothing is stored.
+    """
     k = e.scalars(averaging.AveragingCoefficients)
     slots = {slot.name: e.load(slot.name) for slot in direction.slots if slot.name in e}
     move, new_slots = direction.update(load_gradient(e), slots, e.scalars(direction.coefficient_type))

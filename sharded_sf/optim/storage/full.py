@@ -22,7 +22,7 @@ def _wanted(e: Element, z: Value, x: Value) -> Value:
 
 
 def _load_with_edits(e: Element) -> tuple[Value, Value]:
-    """z and x, both moved by as much as the user moved the weight."""
+    """Load z and x, both moved by as much as the user moved the weight."""
     weight, z, x = e.load("weight"), e.load("z"), e.load("x")
     shown = _shown(e, z, x)
     edited = weight != e.rounded("weight", shown)
@@ -36,7 +36,10 @@ def _store(e: Element, z: Value, x: Value) -> None:
 
 
 def _moved(e: Element, x: Value, dx: Value, z: Value) -> Value:
-    """x + dx. Late in a run dx is below half an fp32 step, so rounding to nearest would stop x for good."""
+    """Return x + dx, rounded stochastically.
+
+    Late in a run dx is below half an fp32 step, so rounding to nearest would stop x.
+    """
     if e.real != "float32":
         return x + dx
     # With z's bits as its key, the noise does not depend on how the weights are sharded.
@@ -75,6 +78,8 @@ def _count_mismatches(e: Element) -> None:
 
 
 class Full(Storage):
+    """Keeps z and x as they are, beside the weight."""
+
     name = "full"
 
     def __init__(self) -> None:

@@ -52,7 +52,7 @@ def _x(e: Element, y: Value) -> Value:
 
 
 def _parked_with_edits(e: Element) -> Value:
-    """y while the weight shows x, moved by as much as the user moved the weight."""
+    """Return y while the weight shows x, moved by as much as the user moved the weight."""
     weight, y, d, z_share = e.load("weight"), e.load("exact"), _load_d(e), e.scalar("z_share")
     edited = weight != e.rounded("weight", x_from_lean(y, d, z_share))
     return edited.choose(weight - z_share * d, y)
@@ -93,6 +93,8 @@ def _count_mismatches_with_x(e: Element) -> None:
 
 
 class Lean(Storage):
+    """Keeps only d = x − z, and uses the weight itself as y."""
+
     name = "lean"
     placeholders: ClassVar[dict[str, None]] = {"y": None}
 
@@ -179,7 +181,7 @@ class Lean(Storage):
 
 
 def _placed_like_slot(slot: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
-    """y on the device and the mesh of another slot: torch loads a full state dict only into state on one device."""
+    """Return y on the device and mesh of another slot. torch loads a full state dict only into state on one device."""
     if not isinstance(slot, DTensor):
         return y.to(slot.device)
     sharded = new_slot(slot, y.dtype)

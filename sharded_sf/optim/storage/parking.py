@@ -16,7 +16,7 @@ class Parking:
         self._places: dict[torch.Tensor, torch.Tensor] = {}
 
     def places(self, params: list[torch.Tensor]) -> list[torch.Tensor]:
-        """For each weight, a tensor with its local layout and the type of the arithmetic."""
+        """Return a tensor for each weight, with its local layout and the type of the arithmetic."""
         try:
             return list(map(self._places.__getitem__, params))
         except KeyError:

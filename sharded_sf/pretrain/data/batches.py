@@ -38,7 +38,7 @@ class Mixture:
         self.shares = weights / weights.sum()
 
     def batches(self, after: int = 0, position: Any = None) -> Generator[TokenBatch, None, None]:
-        """This rank's rows of the batches that follow batch number `after`, which ended at `position`."""
+        """Yield this rank's rows of the batches that follow batch number `after`, which ended at `position`."""
         if not any(isinstance(source, Stream) for source in self.sources):
             yield from prefetched(self._read(cluster.rank(), cluster.size(), after, position), _BATCHES_AHEAD)
             return
@@ -66,7 +66,7 @@ class Mixture:
                 yield TokenBatch(tokens, number, [{"drawn": n, "at": source.tell()} for n, source in places], size)
 
     def _draw(self, drawn: np.ndarray, sequences: int, rows: slice) -> np.ndarray:
-        """Some rows of the next batch. Adds each source's sequences in the whole batch to `drawn`."""
+        """Draw some rows of the next batch, and add each source's sequences in the whole batch to `drawn`."""
         # A source's nth sequence is due at n / share. Taking the earliest holds the shares at every step.
         due = (drawn[:, None] + np.arange(sequences) + 0.5) / self.shares[:, None]
         owners, offsets = np.divmod(np.argsort(due, axis=None, kind="stable")[:sequences], sequences)

@@ -25,7 +25,10 @@ def open_bytes(path: Path) -> IO[bytes]:
 
 
 class _Zstd(io.RawIOBase):
-    """Arrow refuses the windows of `zstd --long=31`, and zstandard's own reader takes a cut file for a whole one."""
+    """Reads a zstd file, and raises if it is cut short.
+
+    Arrow refuses the windows of `zstd --long=31`, and zstandard's own reader takes a cut file for a whole one.
+    """
 
     def __init__(self, path: Path) -> None:
         self._file = path.open("rb")

@@ -74,7 +74,7 @@ class Corpus:
         return fingerprint.of_value([*content, cuts] if cuts or self._has_running_text else content)
 
     def blocks(self, start: Bookmark = BEGINNING) -> Iterator[tuple[list[Passage], Bookmark]]:
-        """The training text in lists of about `BLOCK_CHARACTERS`, each with the place after it."""
+        """Yield the training text in lists of about `BLOCK_CHARACTERS`, each with the place after it."""
         passages, characters, end = [], 0, start
         for passage, after in self._training_passages(start):
             passages.append(passage)

@@ -170,7 +170,7 @@ class CsvFile(FileOfLines):
                 yield cells[header.index(self.column)], place
 
     def _records(self, start: ReadPosition) -> Iterator[tuple[list[str], ReadPosition, ReadPosition]]:
-        """Each row that is not blank, with the places after its first line and its last."""
+        """Yield each row that is not blank, with the places after its first line and its last."""
         places: list[ReadPosition] = []
 
         def lines() -> Iterator[str]:

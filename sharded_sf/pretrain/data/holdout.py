@@ -88,7 +88,7 @@ def _every_tenth(parts: Sequence[SourcePart]) -> Iterator[tuple[Passage, bool]]:
 
 
 def _is_slight(rest: int, size: _SourceSize) -> bool:
-    """Whether the rest of a record is so little of the source that the record had better stay in one piece."""
+    """Tell whether the rest of a record is so little of the source that the record had better stay in one piece."""
     enough = rest * (HOLD_OUT_ONE_IN if rest <= _SHORT_REST else 100)
     return rest <= _LONG_REST and size.up_to(enough) == enough
 

@@ -41,14 +41,17 @@ def is_hub_name(path: str) -> bool:
 
 
 def _with_megatron_suffix(pattern: str) -> str:
-    """Megatron names a pair of files by their prefix. That, or the index, stands for the tokens."""
+    """Return the path of the tokens, where `pattern` names a Megatron dataset.
+
+    Megatron names a pair of files by their prefix. That, or the index, stands for the tokens.
+    """
     prefix = str(Path(pattern).expanduser()).removesuffix(".idx")
     is_pair = not os.path.lexists(prefix) and os.path.lexists(f"{prefix}.idx")
     return f"{prefix}.bin" if is_pair else pattern
 
 
 def is_dataset(path: str) -> bool:
-    """Whether `datasets` should open this: a hub name, a copy of its repository, or a saved dataset."""
+    """Tell whether `datasets` should open this: a hub name, a copy of its repository, or a saved dataset."""
     return is_hub_name(path) or _is_saved_dataset(path) or _has_dataset_card(path)
 
 
@@ -62,7 +65,7 @@ def _has_dataset_card(path: str) -> bool:
 
 
 def find_files(pattern: str) -> list[Path]:
-    """The data files that a path, a folder or a glob names, in order of their names."""
+    """Return the data files that a path, a folder or a glob names, in order of their names."""
     files, left_out = _search(pattern)
     if left_out := [path for path in left_out if path.suffix != ".idx"]:  # Megatron's index is read with its tokens
         log.warning("Left out of %s, as hidden, no data or linked twice: %s", pattern, _listed(left_out))
@@ -93,7 +96,7 @@ def _matches(named: Path) -> list[Path]:
 
 
 def _search(pattern: str) -> tuple[list[Path], list[Path]]:
-    """The data files, and what is left out. Any other file is refused, because it may be data."""
+    """Return the data files, and what is left out. Any other file is refused, because it may be data."""
     named = _expanded(pattern)
     if not (matches := _matches(named)):
         raise DataError(
@@ -131,7 +134,7 @@ def _companions_of_tokens(found: Sequence[Path]) -> set[Path]:
 
 
 def _walk(path: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
-    """The files at or under a path, through links. A folder that is hidden or leads back up is given whole."""
+    """Yield the files at or under a path, through links. A folder that is hidden or leads back up is given whole."""
     is_hidden = above and path.name.startswith(".")
     if not (is_hidden or path.exists()):
         raise DataError(f"{path} is a link to {path.readlink()}, which does not exist")

@@ -9,7 +9,7 @@ T = TypeVar("T")
 
 
 def prefetched(items: Iterator[T], depth: int) -> Generator[T, None, None]:
-    """The same items, made on a thread up to `depth` ahead. An error is raised in its item's place."""
+    """Yield the same items, made on a thread up to `depth` ahead. An error is raised in its item's place."""
     pool = ThreadPoolExecutor(1, thread_name_prefix="prefetch")
 
     def make_next() -> T | None:

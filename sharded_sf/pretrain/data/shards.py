@@ -23,7 +23,7 @@ class ShardIndex:
 
     @classmethod
     def read(cls, folder: Path) -> Self:
-        """The index, once every file that it lists is found whole."""
+        """Return the index, once every file that it lists is found whole."""
         try:
             index = cls(**json.loads((folder / INDEX).read_bytes()))
             item_size = np.dtype(index.dtype).itemsize

@@ -6,7 +6,7 @@ _ROUNDS = 6
 
 
 def shuffled(indices: np.ndarray, length: int, seed: int, epochs: np.ndarray) -> np.ndarray:
-    """Where a permutation of range(length) sends each index. Each seed and epoch has its own permutation.
+    """Return where a permutation of range(length) sends each index. Each seed and epoch has its own permutation.
 
     A Feistel network permutes the next power of four, and is applied again to what lands out of range.
     """
@@ -26,7 +26,7 @@ def shuffled(indices: np.ndarray, length: int, seed: int, epochs: np.ndarray) ->
 
 
 def _mix(bits: np.ndarray) -> np.ndarray:
-    """The finaliser of SplitMix64."""
+    """Return the finaliser of SplitMix64."""
     bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return bits ^ (bits >> np.uint64(31))

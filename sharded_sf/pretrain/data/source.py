@@ -38,7 +38,7 @@ class Source(ABC):
         """Go over the `count` sequences from number `first`, and return those at the offsets `wanted`."""
 
     def tell(self) -> Any:
-        """What `seek` needs beside the number of the next sequence, as JSON."""
+        """Return what `seek` needs beside the number of the next sequence, as JSON."""
         return None
 
     def seek(self, position: Any) -> None:  # noqa: B027 - most sources need no position

@@ -137,7 +137,7 @@ def _origin(path: str, files: list[Path], remarks: list[str]) -> str:
 
 
 def _token_paths(source: SourceConfig, tokenizer: Tokenizer) -> tuple[locate.Split, np.dtype]:
-    """The training and validation files, and the type that their tokens are expected to have."""
+    """Return the training and validation files, and the type that their tokens are expected to have."""
     assert source.path is not None
     if not shards.is_shard_folder(source.path):
         split = locate.find_split(source)
@@ -155,7 +155,7 @@ def _token_paths(source: SourceConfig, tokenizer: Tokenizer) -> tuple[locate.Spl
 
 
 def _standard_library(tokenizer: Tokenizer) -> tuple[np.ndarray, np.ndarray]:
-    """The public top-level modules of the running Python, with every tenth held out."""
+    """Return the public top-level modules of the running Python, with every tenth held out."""
     paths = sorted(Path(sysconfig.get_path("stdlib")).glob("[a-z]*.py"))
     texts = [path.read_text(encoding="utf-8") for path in paths if path.name != "sitecustomize.py"]
     validation = texts[::HOLD_OUT_ONE_IN]
@@ -164,7 +164,7 @@ def _standard_library(tokenizer: Tokenizer) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _spread_sample(tokens: Tokens, budget: int, length: int) -> np.ndarray:
-    """All of the tokens if they fit the budget, or else evenly spaced sequences."""
+    """Return all of the tokens if they fit the budget, or else evenly spaced sequences."""
     if len(tokens) <= max(budget, length):
         return tokens.rows([0], len(tokens))[0]
     starts = np.linspace(0, len(tokens) - length, max(1, budget // length), dtype=np.int64)

@@ -52,5 +52,5 @@ def declared_splits(files: Sequence[Path]) -> dict[str, list[Path]]:
 
 
 def _splits_of(relative: Path) -> set[str]:
-    """A folder's name counts before the file's own."""
+    """Return the splits that a file's path names. A folder's name counts before the file's own."""
     return set().union(*map(splits_in_name, relative.parts[:-1])) or splits_in_name(relative.name)

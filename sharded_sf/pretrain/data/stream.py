@@ -13,7 +13,7 @@ from sharded_sf.pretrain.data.tokenizer import Tokenizer
 
 
 class BlockRecipe(NamedTuple):
-    """Enough to make a block of tokens again."""
+    """What a resume needs to make a block of tokens again."""
 
     epoch: int = 0
     number: int = 0

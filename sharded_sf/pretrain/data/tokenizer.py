@@ -31,11 +31,11 @@ class Tokenizer:
         self.end_of_text: int = next(token for token in ends if token is not None)
 
     def pack(self, documents: Sequence[str]) -> np.ndarray:
-        """The documents' tokens in one array, with an end-of-text token after each."""
+        """Return the documents' tokens in one array, with an end-of-text token after each."""
         return self.pack_passages([Passage(document) for document in documents])
 
     def pack_passages(self, passages: Sequence[Passage]) -> np.ndarray:
-        """The passages' tokens in one array, with an end-of-text token after each that ends a document."""
+        """Return the passages' tokens in one array, with an end-of-text token after each that ends a document."""
         end = np.array([self.end_of_text], self.dtype)
         encoded = zip(self._encode([passage.text for passage in passages]), passages, strict=True)
         return np.concatenate([piece for tokens, passage in encoded for piece in (tokens, end[: passage.ends])])
@@ -46,7 +46,7 @@ class Tokenizer:
         return [np.array(tokens, self.dtype) for tokens in self._token_ids(list(documents))]
 
     def _token_ids(self, documents: list[str]) -> list[list[int]]:
-        """A document that spells out "<|endoftext|>" does not end there."""
+        """Encode documents as plain text. A document that spells out "<|endoftext|>" does not end there."""
         if not self.pretrained.is_fast:
             return self.pretrained(
                 documents, add_special_tokens=False, split_special_tokens=True, verbose=False
@@ -67,7 +67,10 @@ class Tokenizer:
 
 
 def _byte_tokenizer() -> Any:
-    """Byte n is token n, and 256 ends a text. It saves and loads as any other tokenizer does."""
+    """Build a tokenizer of plain bytes.
+
+    Byte n is token n, and 256 ends a text. It saves and loads as any other tokenizer does.
+    """
     vocabulary = {character: byte for byte, character in bytes_to_unicode().items()}
     backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, merges=[]))
     backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)

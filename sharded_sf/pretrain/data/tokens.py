@@ -21,7 +21,7 @@ class Tokens(Protocol):
     def __len__(self) -> int: ...
 
     def rows(self, starts: Sequence[int], length: int) -> np.ndarray:
-        """A row of `length` tokens from each start."""
+        """Return a row of `length` tokens from each start."""
 
 
 @dataclass
