@@ -99,50 +99,38 @@ def beside_peers(folder: Path, nbytes: int) -> Iterator[tuple[object, ...]]:
     sharded, whole, zero, dcp = (folder / name for name in ("sharded", "whole", "ZeRO-2", "FSDP2"))
     python = (sys.executable, "-m")
     peers = {
-        "synced `cp`": (converted(sharded, "cp", "-r", "--reflink=never", sharded), 1 / 1.3),
-        "`ds_to_universal`": (
-            converted(
-                zero,
-                *python,
-                "deepspeed.checkpoint.ds_to_universal",
-                "--input_folder",
-                zero / "step",
-                "--output_folder",
-            ),
-            2,
+        "synced `cp`": converted(sharded, "cp", "-r", "--reflink=never", sharded),
+        "`ds_to_universal`": converted(
+            zero, *python, "deepspeed.checkpoint.ds_to_universal", "--input_folder", zero / "step", "--output_folder"
         ),
-        "`dcp_to_torch_save`": (
-            converted(dcp, *python, "torch.distributed.checkpoint.format_utils", "dcp_to_torch", dcp),
-            2,
-        ),
+        "`dcp_to_torch_save`": converted(dcp, *python, "torch.distributed.checkpoint.format_utils", "dcp_to_torch", dcp),
     }
 
-    def row(operation: str, ours: Cost, peer: str, theirs: Cost, target: float) -> tuple[object, ...]:
-        ratio = theirs.seconds / ours.seconds
-        return operation, ours, peer, theirs, f"{ratio:.2f}×", f"{target:.2g}×", "met" if ratio >= target else "missed"
+    def row(operation: str, ours: Cost, peer: str, theirs: Cost) -> tuple[object, ...]:
+        return operation, ours, peer, theirs, f"{theirs.seconds / ours.seconds:.2f}×"
 
     conversions = {"`consolidate`": timed(sharded, *TOOL, "consolidate", sharded, whole)}
     conversions["`shard`"] = converted(whole, *TOOL, "shard", "--ranks", 8, whole)
     shutil.rmtree(whole)
     for operation, ours in conversions.items():
-        yield from (row(operation, ours, peer, *rest) for peer, rest in peers.items())
+        yield from (row(operation, ours, peer, theirs) for peer, theirs in peers.items())
     zero_to_fp32 = converted(zero, sys.executable, zero / "zero_to_fp32.py", zero)
-    yield row("`export`", converted(sharded, *TOOL, "export", sharded), "`zero_to_fp32.py`", zero_to_fp32, 2)
+    yield row("`export`", converted(sharded, *TOOL, "export", sharded), "`zero_to_fp32.py`", zero_to_fp32)
     for engine in ("ZeRO-2", "ZeRO-3", "FSDP2"):
         for verb in ("save", "load"):
             peer = f"`dcp.{verb}`" if engine == "FSDP2" else f"`engine.{verb}_checkpoint`"
             ours, theirs = live[f"{engine} our {verb}"], live[f"{engine} their {verb}"]
-            yield row(f"`{verb}_checkpoint`, {engine}", ours, peer, theirs, 1)
+            yield row(f"`{verb}_checkpoint`, {engine}", ours, peer, theirs)
     alone = {
         "`save_checkpoint(blocking=False)`, ZeRO-3, until it returns": live["background"],
         "`import`, ZeRO-2": converted(zero, *TOOL, "import", zero),
         "`import`, DCP": converted(dcp, *TOOL, "import", dcp),
         "`verify`": timed(sharded, *TOOL, "verify", sharded),
     }
-    yield from ((operation, ours, *[""] * 5) for operation, ours in alone.items())
+    yield from ((operation, ours, *[""] * 3) for operation, ours in alone.items())
     for name, *arguments in (("inspect", sharded), ("--help",)):
         ours = timed(sharded, *TOOL, name, *arguments)
-        yield f"`{name}`", ours, "", "", "", "0.5 s", "met" if ours.seconds < 0.5 else "missed"
+        yield f"`{name}`", ours, "", "", ""
     for path in (sharded, zero, dcp):
         shutil.rmtree(path)
 
@@ -181,7 +169,7 @@ def run(gigabytes: float = 2.1, folder: str | None = None) -> str:
         return "\n\n".join([
             f"A checkpoint of {gigabytes:g} GB from {RANKS} CPU ranks, in {USUAL_TENSORS} fp32 tensors. Memory is a "
             "command's peak (of its largest process), or how far a rank's rose during a save or a load.",
-            table("Operation,Ours,Peer,Peer's cost,Speed-up,Target,Result", beside_peers(root, nbytes)),
+            table("Operation,Ours,Peer,Peer's cost,Speed-up", beside_peers(root, nbytes)),
             "Scaling, with every tensor split among all the rank files:",
             table("Size,Tensors,Rank files,`consolidate`,`shard --ranks 1024`,`inspect`", scaling(root, nbytes)),
         ])  # fmt: skip

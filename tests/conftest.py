@@ -1,4 +1,5 @@
 import functools
+import gc
 import os
 import sys
 from pathlib import Path
@@ -12,6 +13,13 @@ if DEVICE == "cpu":  # before anything imports torch or Triton
     os.environ.update(CUDA_VISIBLE_DEVICES="", TRITON_INTERPRET="1")
 # DeepSpeed looks for ninja on the PATH, and tests run `accelerate` and `sharded-sf` from it.
 os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+
+
+@pytest.fixture(autouse=True)
+def small_heap():
+    """Accelerate and DeepSpeed often collect garbage, which takes a second if it must walk every imported module."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

@@ -38,7 +38,7 @@ def test_there_is_no_import_cycle():
 
 
 def test_a_module_imports_only_from_those_above_it():
-    table = (ROOT / "docs/architecture.md").read_text().split("\n## ")[0]
+    table = (ROOT / "docs/architecture.md").read_text().split("\n## ")[1]
     rows = [
         re.findall(r"`(\w+)(?:/|\.py)`", line.split("|")[1]) for line in table.splitlines() if line.startswith("| `")
     ]

@@ -17,8 +17,8 @@ class RefinedSFAdamW(ScheduleFree):
         eps: added to √v̂.
         weight_decay: decoupled, as in AdamW.
         warmup_steps: the steps over which the rate rises linearly.
-        decoupling_c: C. (1−β1)·C says how much faster than in the original method x follows z, and
-            5 to 20 works best. None is the original.
+        decoupling_c: C. (1−β1)·C says how much faster than in the original method x follows z. About 5
+            suits most runs. None is the original.
         storage: "full" keeps z, x and v (16 bytes a parameter with its weight); "lean" takes 12, and
             "compact" 8.
         r, weight_lr_power: step t has the weight tʳ·γₜ^power in the average.
