@@ -4,14 +4,19 @@ export PATH := $(abspath $(VENV))/bin:$(PATH)
 # DeepSpeed compiles its ops here. In the shared default folder, two installs would keep rebuilding each other's.
 export TORCH_EXTENSIONS_DIR ?= $(abspath $(VENV))/extensions
 
-.PHONY: demo test test-gpu lint bench
+.PHONY: demo test quick test-gpu lint bench
 
 demo: $(VENV)/installed
 	accelerate launch --config_file configs/accelerate/cpu-zero3.yaml -m sharded_sf.pretrain \
 		--config configs/train/demo.yaml --steps 200 --output_dir runs/demo
 
 test: $(VENV)/installed
-	$(VENV)/bin/pytest -q
+	$(VENV)/bin/pytest -q -n 2 --dist loadfile
+
+# The optimizers and the checkpoint format in one process, for use while editing.
+quick: $(VENV)/installed
+	$(VENV)/bin/pytest -q -m "not ranks" tests/optim tests/muon tests/format tests/following/test_events.py \
+		tests/following/test_hard_cases.py tests/following/test_lifetimes.py tests/test_architecture.py
 
 test-gpu: $(VENV)/installed
 	SHARDED_SF_TEST_DEVICE=cuda $(VENV)/bin/pytest -q tests/kernels tests/test_gpu.py

@@ -103,7 +103,9 @@ def beside_peers(folder: Path, nbytes: int) -> Iterator[tuple[object, ...]]:
         "`ds_to_universal`": converted(
             zero, *python, "deepspeed.checkpoint.ds_to_universal", "--input_folder", zero / "step", "--output_folder"
         ),
-        "`dcp_to_torch_save`": converted(dcp, *python, "torch.distributed.checkpoint.format_utils", "dcp_to_torch", dcp),
+        "`dcp_to_torch_save`": converted(
+            dcp, *python, "torch.distributed.checkpoint.format_utils", "dcp_to_torch", dcp
+        ),
     }
 
     def row(operation: str, ours: Cost, peer: str, theirs: Cost) -> tuple[object, ...]:

@@ -13,6 +13,17 @@ if DEVICE == "cpu":  # before anything imports torch or Triton
     os.environ.update(CUDA_VISIBLE_DEVICES="", TRITON_INTERPRET="1")
 # DeepSpeed looks for ninja on the PATH, and tests run `accelerate` and `sharded-sf` from it.
 os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+# There are more ranks than cores. If gloo's thread may preempt the one whose lock it needs, it spins for a whole time
+# slice, and a collective takes five times as long. Every process that the tests start inherits both settings.
+os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+os.environ["OMP_WAIT_POLICY"] = "passive"
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "ranks" in item.fixturenames:
+            item.add_marker("ranks")
 
 
 @pytest.fixture(autouse=True)

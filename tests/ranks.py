@@ -12,6 +12,10 @@ from datetime import timedelta
 TIMEOUT = 300
 DEVICE = os.environ.get("SHARDED_SF_TEST_DEVICE", "cpu")  # `make test-gpu` makes it "cuda"
 
+# Ranks are forked from a process that has made these slow imports once. On a GPU, they could start CUDA too early.
+_PRELOADED = ["torch._dynamo", "torch.distributed.fsdp", "accelerate", "transformers.modeling_utils", "deepspeed"]
+multiprocessing.set_forkserver_preload(_PRELOADED if DEVICE == "cpu" else [])
+
 
 def free_port():
     with socket.socket() as listener:
@@ -84,7 +88,7 @@ class Ranks:
         self.processes, self.pipes = [], []
 
     def _start(self):
-        context, port = multiprocessing.get_context("spawn"), free_port()
+        context, port = multiprocessing.get_context("forkserver"), free_port()
         for rank in range(self.size):
             ours, theirs = context.Pipe()
             process = context.Process(target=_serve, args=(rank, self.size, port, theirs), daemon=True)

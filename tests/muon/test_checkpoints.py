@@ -44,7 +44,7 @@ def test_the_same_layout_continues_bit_for_bit(ranks, tmp_path, engine, storage)
 
 
 @pytest.mark.parametrize(
-    ("name", "storage"), zip(test_dcp.DCP_OPTIONS, ("compact", "lean", "compact", "full"), strict=True)
+    ("name", "storage"), list(zip(test_dcp.DCP_OPTIONS, ("compact", "lean", "compact", "full"), strict=True))
 )
 def test_dcp_loads_a_fresh_optimizer_that_does_not_know_the_roles(ranks, tmp_path, name, storage):
     ranks(2).run(test_dcp.resumes, tmp_path, name, storage, torch.float32, kind=sharded_sf.RefinedSFMuon)

@@ -160,7 +160,7 @@ def test_a_vector_cannot_be_a_matrix():
 def test_a_zero_gradient_moves_nothing_and_a_nan_shows():
     weights = [nn.Parameter(torch.ones(4, 6)) for _ in range(2)]
     weights[0].grad, weights[1].grad = torch.zeros(4, 6), torch.zeros(4, 6).fill_diagonal_(torch.nan)
-    sharded_sf.RefinedSFMuon(weights).step()
+    sharded_sf.RefinedSFMuon(weights, weight_decay=0.0).step()
     assert torch.equal(weights[0], torch.ones(4, 6)) and weights[1].isnan().all()
 
 

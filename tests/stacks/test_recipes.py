@@ -100,13 +100,26 @@ def test_deepspeed(ranks, tmp_path):
         assert not torch.equal(state["x"], state["z"])
 
 
-def test_the_readmes_one_changed_line(tmp_path):
+def follow_the_readme(folder, optimizer):
     program = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
-    assert program.count("sharded_sf") == 1
+    assert program.count("sharded_sf") == program.count("RefinedSFMuon") == 1
     tokens = torch.stack([row["input_ids"] for row in VALIDATION])
-    names = {"torch": torch, "sharded_sf": sharded_sf, "model": tiny_model(), "folder": tmp_path}
+    names = {"torch": torch, "sharded_sf": sharded_sf, "model": tiny_model(), "folder": folder}
     names["batches"] = [{"input_ids": batch(step), "labels": batch(step)} for step in range(1, STEPS + 1)]
-    exec(program, names | {"validation_batch": {"input_ids": tokens, "labels": tokens}}, made := {})
+    names["validation_batch"] = {"input_ids": tokens, "labels": tokens}
+    exec(program.replace("RefinedSFMuon", optimizer), names)
+    return names
+
+
+def test_the_readmes_one_changed_line(tmp_path):
+    made, saved = follow_the_readme(tmp_path, "RefinedSFMuon"), saved_weights(tmp_path)
+    states = {name: made["optimizer"].state[weight] for name, weight in made["model"].named_parameters()}
+    assert all(saved[name].equal(state["x"]) for name, state in states.items() if state)
+    assert not any(saved[name].equal(state["z"]) for name, state in states.items() if state)
+
+
+def test_the_readmes_program_with_the_other_optimizer_follows_the_equations(tmp_path):
+    made = follow_the_readme(tmp_path, "RefinedSFAdamW")
     points = reference((2e-3,) * STEPS, clip=0, betas=(0.95, 0.99), decoupling_c=100.0, eps=1e-8)[STEPS]
     assert_is_x(saved_weights(tmp_path), points)
     assert made["loss"].item() == pytest.approx(loss_at(points["x"], VALIDATION), abs=2e-6)
