@@ -19,7 +19,7 @@ def main(curves, picture):
     losses = defaultdict(lambda: defaultdict(list))  # by label, and then by millions of tokens; one for each seed
     for row in csv.DictReader(Path(curves).read_text(encoding="utf-8").splitlines()):
         if row["val_loss"]:
-            losses[row["optimizer"]][int(row["tokens"]) / 1e6].append(float(row["val_loss"]))
+            losses[row["label"]][int(row["tokens"]) / 1e6].append(float(row["val_loss"]))
     figure = Figure(figsize=(8, 3.2), layout="constrained")
     axes, lines = figure.subplots(), {}
     for label, curve in losses.items():
