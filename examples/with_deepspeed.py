@@ -21,4 +21,4 @@ for batch in batches(dist.get_rank(), dist.get_world_size()):
 
 sharded_sf.save_checkpoint(f"{sys.argv[1]}-checkpoint", engine, optimizer)
 if dist.get_rank() == 0:
-    sharded_sf.export_model(f"{sys.argv[1]}-checkpoint", sys.argv[1])
+    sharded_sf.export_model(f"{sys.argv[1]}-checkpoint", sys.argv[1], overwrite=True)

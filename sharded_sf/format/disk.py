@@ -52,7 +52,9 @@ def check_destination(dst: StrPath, sources: Iterable[StrPath], overwrite: bool)
     if folder.exists() and not folder.is_dir():
         raise CheckpointError(f"the destination {dst} is a file; name a folder")
     if folder.exists() and any(folder.iterdir()) and not overwrite:
-        raise CheckpointError(f"the destination {dst} is not empty; pass --overwrite to replace all of it")
+        raise CheckpointError(
+            f"the destination {dst} is not empty; pass --overwrite (overwrite=True in Python) to replace all of it"
+        )
     if os.path.ismount(folder) or Path.cwd().is_relative_to(folder):
         raise CheckpointError(f"the destination {dst} is in use as a mount point or a working directory")
     return folder

@@ -21,8 +21,8 @@ def attach(model: torch.nn.Module, optimizer: Any, *, follow: bool = True, fused
     Args:
         model: what the engine returned.
         optimizer: one of this package's, or a stack's wrapper around it.
-        follow: with False, the weights no longer switch to x when something looks. Only `averaged`, `eval()` and
-            `train()` switch them, and **a save outside those holds y**. This is for loops that look at every step.
+        follow: with False, the weights no longer switch to x for an evaluation or a save. Only `averaged`, `eval()`
+            and `train()` switch them, and **a save outside those holds y**. It suits loops that sample at each step.
         fused_step: with False, DeepSpeed ZeRO keeps its own code around the optimizer's step.
     """
     bare = unwrap(optimizer)

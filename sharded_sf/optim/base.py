@@ -27,7 +27,7 @@ from sharded_sf.optim.saved_state import KernelState
 from sharded_sf.optim.search import ModelSearch
 from sharded_sf.optim.work import Cohort, StepWork, describe, with_gradients
 
-Advance = tuple[Mapping[str, Any], Mapping[str, float]]  # a cohort's new counters, and its step's scalars
+CountersAndScalars = tuple[Mapping[str, Any], Mapping[str, float]]  # a cohort's new counters, and its step's scalars
 
 
 class KernelOptimizer(torch.optim.Optimizer):
@@ -295,7 +295,7 @@ class KernelOptimizer(torch.optim.Optimizer):
         self,
         function: Function,
         work: StepWork,
-        advance: Callable[[Cohort], Advance],
+        advance: Callable[[Cohort], CountersAndScalars],
         *,
         by_piece: bool = False,
         factors: torch.Tensor | None = None,

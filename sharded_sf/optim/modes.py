@@ -24,8 +24,8 @@ _GRADIENT_AT_X = (
 class Unchecked(Enum):
     """The optimizer's state was loaded, and the model's may come before or after. So the weights are not trusted."""
 
-    ANYTHING = "anything"
-    X_WHERE_THEY_FIT = "x, wherever they were the loaded x or y"
+    CONTENTS_UNKNOWN = "anything"
+    MATCHING_WEIGHTS_AT_X = "x, wherever they were the loaded x or y"
 
 
 class Modes:
@@ -83,12 +83,12 @@ class Modes:
         """Put x in the weights, because something is about to save, copy or evaluate them."""
         if self.shows is Point.Y:
             self.show(Point.X)
-        elif self.shows is Unchecked.ANYTHING:
+        elif self.shows is Unchecked.CONTENTS_UNKNOWN:
             # No error for weights that do not fit: torch's `set_state_dict` looks before it loads the model.
             with self._editing(Point.X):
                 entries = self._started_entries()
                 self.storage.rewrite_weights(without(entries, self._neither_x_nor_y(entries)), Point.X)
-            self._set(Unchecked.X_WHERE_THEY_FIT)
+            self._set(Unchecked.MATCHING_WEIGHTS_AT_X)
 
     def before_model_load(self) -> None:
         """Prepare for a state dict to be loaded into the model.
@@ -96,7 +96,7 @@ class Modes:
         What is loaded becomes x, unless it is the model that belongs to optimizer state just loaded.
         """
         if self.point is None:
-            self.shows = Unchecked.ANYTHING
+            self.shows = Unchecked.CONTENTS_UNKNOWN
         else:
             self.show(Point.X)
         self._model_was_loaded = True
@@ -169,12 +169,12 @@ class Modes:
             self.storage.rewrite_weights(entries, point := self.held or Point.Y)
             self._set(point)
         else:
-            self._set(Unchecked.ANYTHING)
+            self._set(Unchecked.CONTENTS_UNKNOWN)
 
     def _set(self, shows: Point | Unchecked) -> None:
         self.shows = shows
         self.stop_watching_gradients()
-        if shows is Point.X or shows is Unchecked.X_WHERE_THEY_FIT:
+        if shows is Point.X or shows is Unchecked.MATCHING_WEIGHTS_AT_X:
             stepped = list(self.state)
             holders = self.engine.gradient_holders(stepped) if self.engine else stepped
             note = self._taken_at_x.add
@@ -207,7 +207,7 @@ class Modes:
 
     def _was_at_x(self) -> bool:
         """Tell whether the weights have not shown y since the last step, or since the load."""
-        if self.shows is not Unchecked.ANYTHING:
+        if self.shows is not Unchecked.CONTENTS_UNKNOWN:
             return not self.gradient_wanted
         with torch.no_grad():
             entries = self._started_entries()
@@ -218,7 +218,7 @@ class Modes:
         return self.storage.mismatched(self.storage.mismatched(entries, Point.X), Point.Y)
 
     def _check_resume(self, entries: list[WeightEntry]) -> None:
-        """A resume is no edit: each weight must be the loaded x or y."""
+        """Raise unless each weight equals the loaded state's x or y."""
         misfits = self._neither_x_nor_y(entries)
         if not self._on_any_rank(bool(misfits)):
             return

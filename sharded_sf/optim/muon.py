@@ -8,7 +8,7 @@ from torch.optim.optimizer import ParamsT
 
 from sharded_sf.kernels import Element
 from sharded_sf.kernels.element import Function
-from sharded_sf.optim.base import Advance
+from sharded_sf.optim.base import CountersAndScalars
 from sharded_sf.optim.entries import real_dtype
 from sharded_sf.optim.hyperparameters import Default
 from sharded_sf.optim.matrices.optimizer import MatrixOptimizer
@@ -29,14 +29,14 @@ class RefinedSFMuon(ScheduleFree, MatrixOptimizer):
         params: parameters or groups, as for any torch optimizer.
         lr: the learning rate. It needs no decay.
         betas: β1 places y between z (0) and x (1); β2 is for Adam's direction.
-        momentum: μ, for the matrices. β1 wants to be low beside it.
+        momentum: μ, for the matrices. Keep β1 low, because this already smooths the update.
         inner_momentum: the momentum of Adam's direction. Above 0 it takes 4 bytes for each of those weights.
         eps, weight_decay, weight_decay_at, warmup_steps, decoupling_c, storage, r, weight_lr_power: as for
             `RefinedSFAdamW`.
     """
 
     DIRECTION = muon.ADAM_PART
-    SHARED_SLOT, ADAM_SLOT = "v", "m"
+    MOMENTUM_SLOT, ADAM_SLOT = "v", "m"
 
     def __init__(
         self,
@@ -116,7 +116,7 @@ class Muon(MatrixOptimizer):
         momentum: μ, for the matrices.
     """
 
-    SHARED_SLOT, ADAM_SLOT = "m", "v"
+    MOMENTUM_SLOT, ADAM_SLOT = "m", "v"
 
     def __init__(
         self,
@@ -139,7 +139,7 @@ class Muon(MatrixOptimizer):
     def _kernels(self) -> tuple[Function, Function]:
         return _adamw_step, _matrix_step
 
-    def _advance(self, cohort: Cohort) -> Advance:
+    def _advance(self, cohort: Cohort) -> CountersAndScalars:
         group, step, rate = cohort.group, cohort["step"] + 1, float(cohort.group["lr"])
         k = adam.coefficients({**group, "inner_momentum": group["betas"][0]}, step, rate)
         return {"step": step}, {**k._asdict(), "rate": rate, "decay": rate * group["weight_decay"]}

@@ -14,7 +14,7 @@ from torch.optim.optimizer import ParamsT
 from sharded_sf.engines.names import bare_module
 from sharded_sf.engines.wrappers import checked_optimizers_in, parameters_of
 from sharded_sf.optim import successors
-from sharded_sf.optim.base import Advance, KernelOptimizer
+from sharded_sf.optim.base import CountersAndScalars, KernelOptimizer
 from sharded_sf.optim.entries import WeightEntry
 from sharded_sf.optim.hooks import ModelHooks
 from sharded_sf.optim.hyperparameters import Default, check_hyperparameters
@@ -193,7 +193,7 @@ class ScheduleFree(KernelOptimizer):
         if not (is_first_step and self._follow):
             return
         if self.engine is None and any(isinstance(param, torch.nn.Parameter) for param in parameters_of(self)):
-            _mention(
+            _warn_on_rank_0(
                 "No module that holds the optimizer's weights has been called, so they will not show x by themselves. "
                 "Call sharded_sf.attach(model, optimizer), or evaluate and save inside sharded_sf.averaged(optimizer)."
             )
@@ -252,7 +252,7 @@ class ScheduleFree(KernelOptimizer):
         """Return the directions whose coefficients `_launch_step` needs."""
         return [self.DIRECTION]
 
-    def _advance(self, cohort: Cohort) -> Advance:
+    def _advance(self, cohort: Cohort) -> CountersAndScalars:
         group = cohort.group
         if "initial_lr" in group and not self.expects_decay:  # it has a scheduler
             self._mention_decay(group)
@@ -268,14 +268,14 @@ class ScheduleFree(KernelOptimizer):
         last, self._last_rates[id(group)] = self._last_rates.get(id(group), 0.0), float(group["lr"])
         if group["lr"] < last:
             self.expects_decay = True
-            _mention(
+            _warn_on_rank_0(
                 f"A scheduler is lowering {type(self).__name__}'s rate, which was {last:g}, "
                 "but Schedule-Free needs no decay. Under Trainer, callbacks=[sharded_sf.hf.ScheduleFreeCallback()] "
                 "keeps the rate constant, and passes on Trainer's learning_rate."
             )
 
 
-def _mention(message: str) -> None:
+def _warn_on_rank_0(message: str) -> None:
     if not dist.is_initialized() or dist.get_rank() == 0:
         logging.getLogger(__name__).warning(message)
 

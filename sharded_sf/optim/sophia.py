@@ -10,7 +10,7 @@ from torch.optim.optimizer import ParamsT
 
 from sharded_sf.engines.wrappers import unwrap
 from sharded_sf.kernels import Element, Value
-from sharded_sf.optim.base import Advance, KernelOptimizer
+from sharded_sf.optim.base import CountersAndScalars, KernelOptimizer
 from sharded_sf.optim.entries import local, real_dtype
 from sharded_sf.optim.hyperparameters import check_hyperparameters
 from sharded_sf.optim.weights import correction_slot, load_gradient, load_weight, store_weight
@@ -101,10 +101,10 @@ class Sophia(KernelOptimizer):
         if any(group["tokens_per_step"] is None for group in self.param_groups):
             raise ValueError("Sophia needs tokens_per_step, the tokens in a batch over all ranks, to use h")
 
-    def _hessian_rate(self, cohort: Cohort) -> Advance:
+    def _hessian_rate(self, cohort: Cohort) -> CountersAndScalars:
         return {}, {"h_rate": 1 - cohort.group["betas"][1]}
 
-    def _advance(self, cohort: Cohort) -> Advance:
+    def _advance(self, cohort: Cohort) -> CountersAndScalars:
         step = cohort["step"] + 1
         return {"step": step}, self._coefficients(cohort.group, step)._asdict()
 

@@ -7,7 +7,7 @@ import torch
 from torch.optim.optimizer import ParamsT
 
 from sharded_sf.kernels import Element
-from sharded_sf.optim.base import Advance, KernelOptimizer
+from sharded_sf.optim.base import CountersAndScalars, KernelOptimizer
 from sharded_sf.optim.entries import real_dtype
 from sharded_sf.optim.weights import correction_slot, load_gradient, load_weight, store_weight
 from sharded_sf.optim.work import Cohort, StepWork
@@ -57,6 +57,6 @@ class StableAdamW(KernelOptimizer):
         sums = self._launch(_measure, work, lambda cohort: ({}, self._advance(cohort)[1]), by_piece=True)
         self._launch(_step, work, self._advance, by_piece=True, factors=self._tensor_means(work, sums))
 
-    def _advance(self, cohort: Cohort) -> Advance:
+    def _advance(self, cohort: Cohort) -> CountersAndScalars:
         step = cohort["step"] + 1
         return {"step": step}, stable_adamw.coefficients(cohort.group, step)._asdict()

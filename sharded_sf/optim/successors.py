@@ -1,4 +1,4 @@
-"""Weights outlive their optimizer's turn. Whichever optimizer trains them next starts from x, and is left alone."""
+"""When another optimizer takes the weights over, put x in them and remove the old optimizer's hooks."""
 
 import sys
 import weakref

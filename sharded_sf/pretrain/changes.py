@@ -15,7 +15,15 @@ from sharded_sf.pretrain.report import dotted
 Settings = dict[str, Any]
 
 # Options that decide the course of training, and not only how long it lasts or what it reports.
-_COURSE = ("optimizer.", "resume_from", "skip_batches", "max_grad_norm", "batch_", "mask_documents", "new_phase")
+_OPTIONS_THAT_CHANGE_TRAINING = (
+    "optimizer.",
+    "resume_from",
+    "skip_batches",
+    "max_grad_norm",
+    "batch_",
+    "mask_documents",
+    "new_phase",
+)
 _ORIGINS = "origins"  # never compared: they only explain a difference in content
 
 
@@ -72,7 +80,7 @@ def changes_course(saved_options: Settings, config: TrainConfig) -> bool:
     changed = differences(default_options() | saved_options, options_of(config))
     if goes_back_to_the_same(saved_options, config):
         changed.pop("resume_from", None)
-    return any(name.startswith(_COURSE) for name in changed)
+    return any(name.startswith(_OPTIONS_THAT_CHANGE_TRAINING) for name in changed)
 
 
 def goes_back_to_the_same(saved_options: Settings, config: TrainConfig) -> bool:

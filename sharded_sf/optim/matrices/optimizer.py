@@ -11,7 +11,7 @@ import torch
 from sharded_sf.engines.base import Engine
 from sharded_sf.kernels import Element, ElementRun, rounding
 from sharded_sf.kernels.element import Function
-from sharded_sf.optim.base import Advance, KernelOptimizer
+from sharded_sf.optim.base import CountersAndScalars, KernelOptimizer
 from sharded_sf.optim.entries import local, new_slot, real_dtype
 from sharded_sf.optim.matrices.exchange import Parcel
 from sharded_sf.optim.matrices.layout import MatrixLayout, WeightPlace
@@ -50,12 +50,12 @@ class MatrixOptimizer(KernelOptimizer):
     `_slots` leaves out the Adam slot, which is allocated here, for those weights alone that take Adam's direction.
     """
 
-    SHARED_SLOT: ClassVar[str]  # a matrix keeps M here, and any other weight one of Adam's moments
+    MOMENTUM_SLOT: ClassVar[str]  # a matrix keeps M here, and any other weight one of Adam's moments
     ADAM_SLOT: ClassVar[str]  # Adam's other moment
 
     _layout: MatrixLayout | None = None
 
-    def _advance(self, cohort: Cohort) -> Advance:
+    def _advance(self, cohort: Cohort) -> CountersAndScalars:
         raise NotImplementedError
 
     def _kernels(self) -> tuple[Function, Function]:
@@ -127,9 +127,9 @@ class MatrixOptimizer(KernelOptimizer):
             cuts = [_cut_of(matrices, parcel, {operand: part}) for parcel, part in zip(parcels, stretches, strict=True)]
             self._launch_cuts(function, work, columns, cuts, own)
 
-        inputs = {name: work.columns[name] for name in ("grad", self.SHARED_SLOT)}
+        inputs = {name: work.columns[name] for name in ("grad", self.MOMENTUM_SLOT)}
         outputs = {name: column for name, column in work.columns.items() if name not in inputs}
-        fill = partial(run, _look_ahead_kernel(self.SHARED_SLOT), inputs, "sent", scalars)
+        fill = partial(run, _look_ahead_kernel(self.MOMENTUM_SLOT), inputs, "sent", scalars)
         apply = partial(run, matrix_step, outputs, "grad", [own | {"grad_scale": 1.0} for own in scalars])
         for exchange in layout.exchanges(matrices) if matrices else ():
             exchange.run(work.columns["weight"][0].device, fill, apply)

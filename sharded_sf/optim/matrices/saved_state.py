@@ -16,7 +16,7 @@ class MatrixState(KernelState):
 
     def __init__(self, optimizer: Any) -> None:
         super().__init__(optimizer)
-        self._shared, self._adam = optimizer.SHARED_SLOT, optimizer.ADAM_SLOT
+        self._shared, self._adam = optimizer.MOMENTUM_SLOT, optimizer.ADAM_SLOT
 
     def prepare_save(self) -> None:
         super().prepare_save()

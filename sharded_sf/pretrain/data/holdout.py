@@ -56,7 +56,7 @@ def from_training_parts(parts: Sequence[SourcePart], tokenizer: Tokenizer, budge
         within_share = size.up_to(HOLD_OUT_ONE_IN * (taken + length)) // HOLD_OUT_ONE_IN - taken
         within_budget = length * (budget - holdout.tokens) // len(tokens)
         wanted = min(within_share, within_budget)
-        if wanted < length and (is_running_text or not _is_slight(length - wanted, size)):
+        if wanted < length and (is_running_text or not _remainder_is_negligible(length - wanted, size)):
             head = _head_within(passage.text[: max(wanted, 1)], budget - holdout.tokens, tokenizer)
             holdout.add(passage, tokenizer.pack_passages([head]), budget, len(head.text))
             break
@@ -87,7 +87,7 @@ def _every_tenth(parts: Sequence[SourcePart]) -> Iterator[tuple[Passage, bool]]:
             yield passage, parts[after.part].is_running_text
 
 
-def _is_slight(rest: int, size: _SourceSize) -> bool:
+def _remainder_is_negligible(rest: int, size: _SourceSize) -> bool:
     """Tell whether the rest of a record is so little of the source that the record had better stay in one piece."""
     enough = rest * (HOLD_OUT_ONE_IN if rest <= _SHORT_REST else 100)
     return rest <= _LONG_REST and size.up_to(enough) == enough
