@@ -88,6 +88,11 @@ class ScheduleFreeCallback(TrainerCallback):
                 for group in groups:
                     group["weight_decay"] = args.weight_decay
             _check_agreement(args, "weight_decay", [group["weight_decay"] for group in groups])
+            if own and was_left_out and all(group["weight_decay"] != own for group in groups):
+                _log(
+                    args,
+                    f"Training with Trainer's weight_decay={args.weight_decay}, not the optimizer's default, {own}.",
+                )
             return
         _check_agreement(args, "weight_decay", [own])
         if own and not any(group["weight_decay"] for group in groups):  # Trainer has put its default 0 over it
@@ -122,6 +127,8 @@ def _schedule(args: Any, kind: str, steps: int, rate: float) -> Callable[[int], 
 def _take_rate(args: Any, optimizer: ScheduleFree, scheduler: Any) -> None:
     """Put Trainer's rate in place of the optimizer's default, which the scheduler has already read."""
     default, rate = optimizer.defaults["lr"], args.learning_rate
+    if rate == type(args).learning_rate:
+        _log(args, f"No rate was given, so training uses Trainer's default, {rate}, not the optimizer's, {default}.")
     for number, group in enumerate(optimizer.param_groups):
         if group.get("initial_lr", group["lr"]) == default:  # or a subclass of Trainer gave the group its own
             group["lr"] = rate * (group["lr"] / default)

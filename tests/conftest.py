@@ -33,6 +33,10 @@ def small_heap():
     gc.freeze()
 
 
+def pytest_sessionfinish():
+    gc.unfreeze()  # or Triton reports its objects as leaked
+
+
 @pytest.fixture(scope="session")
 def ranks():
     """`ranks(3)` is the session's pool of three ranks."""

@@ -4,7 +4,7 @@ seeds: [0]
 statistics_every: 35
 
 optimizers:
-  - {name: RefinedSFMuon, lr: 1.4e-2, warmup_steps: 5, schedule: constant}
+  - {name: RefinedSFMuon, lr: 1.4e-2, warmup_steps: 5, weight_decay: 0.06, schedule: constant}
   - {name: AdamW, label: AdamW 1.7M, steps: 210, lr: 8.0e-3, warmup_steps: 75, betas: [0.7, 0.95]}
   - {name: AdamW, label: AdamW 3.4M, steps: 420, lr: 7.0e-3, warmup_steps: 125, betas: [0.75, 0.97], weight_decay: 0.3}
   - {name: AdamW, label: AdamW 5.2M, lr: 1.1e-2, warmup_steps: 200, betas: [0.75, 0.97]}

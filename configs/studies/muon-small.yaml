@@ -8,7 +8,7 @@ baseline: AdamW 5.2M
 targets: [AdamW 1.7M, AdamW 3.4M, Muon 1.7M, Muon 3.4M, Muon 5.2M]
 
 optimizers:
-  - {name: RefinedSFMuon, lr: 1.4e-2, warmup_steps: 10, schedule: constant}
+  - {name: RefinedSFMuon, lr: 1.4e-2, warmup_steps: 10, weight_decay: 0.06, schedule: constant}
   - {name: AdamW, label: AdamW 1.7M, steps: 420, lr: 8.0e-3, warmup_steps: 150, betas: [0.7, 0.95]}
   - {name: AdamW, label: AdamW 3.4M, steps: 840, lr: 7.0e-3, warmup_steps: 250, betas: [0.75, 0.97], weight_decay: 0.3}
   - {name: AdamW, label: AdamW 5.2M, lr: 1.1e-2, warmup_steps: 400, betas: [0.75, 0.97]}

@@ -8,7 +8,11 @@ baseline: AdamW 2.5B
 targets: [AdamW 0.8B, AdamW 1.7B, Muon 0.8B, Muon 1.7B, Muon 2.5B]
 
 optimizers:
-  - {name: RefinedSFMuon, schedule: constant, warmup_steps: 100, learning_rates: [3.5e-3, 7.0e-3, 1.4e-2]}
+  - name: RefinedSFMuon
+    schedule: constant
+    warmup_steps: 100
+    weight_decay: 0.06
+    learning_rates: [3.5e-3, 7.0e-3, 1.4e-2]
   - &adamw {name: AdamW, label: AdamW 2.5B, betas: [0.9, 0.95], warmup_steps: 500, learning_rates: [1.5e-3, 3.0e-3, 6.0e-3]}
   - {<<: *adamw, label: AdamW 1.7B, steps: 3200}
   - {<<: *adamw, label: AdamW 0.8B, steps: 1600}

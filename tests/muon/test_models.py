@@ -150,6 +150,66 @@ def test_roles_come_from_the_structure_and_can_be_overridden(storage):
         assert (optimizer.state[weight]["m"] is None) == (name in stacks), "inner momentum costs a matrix nothing"
 
 
+def step_with_a_fused_loss(model, optimizer, step):
+    """The output layer is never called."""
+    tokens = batch(step)
+    logits = model.model(tokens).last_hidden_state @ model.lm_head.weight.T
+    nn.functional.cross_entropy(logits.flatten(0, 1), tokens.flatten()).backward()
+    optimizer.step()
+    optimizer.zero_grad()
+
+
+each_muon = pytest.mark.parametrize("kind", [sharded_sf.RefinedSFMuon, sharded_sf.Muon])
+
+
+@each_muon
+def test_a_matrix_whose_module_is_never_called_needs_attach(kind):
+    model = transformers.AutoModelForCausalLM.from_config(MODELS["llama"])
+    optimizer, before = kind(model.parameters()), model.lm_head.weight.clone()
+    with pytest.raises(RuntimeError, match=r"shape \(31, 16\).*attach"):
+        step_with_a_fused_loss(model, optimizer, 1)
+    assert model.lm_head.weight.equal(before)
+    sharded_sf.attach(model, optimizer)
+    step_with_a_fused_loss(model, optimizer, 1)
+    assert optimizer.roles()["lm_head.weight"] == "adam"
+
+
+def step_by_hand(optimizer, model, step):
+    for weight in model.parameters():
+        weight.grad = torch.randn(weight.shape, generator=torch.Generator().manual_seed(step))
+    optimizer.step()
+
+
+@each_muon
+def test_a_save_that_reveals_the_model_changes_no_role(kind, tmp_path):
+    def run(saves):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Embedding(9, 4), nn.Linear(4, 9))
+        optimizer = kind(model.parameters())
+        for step in range(4):
+            if saves and step == 2:
+                sharded_sf.save_checkpoint(tmp_path, model, optimizer)
+            step_by_hand(optimizer, model, step)
+        return nn.utils.parameters_to_vector(model.parameters())
+
+    assert run(saves=True).equal(run(saves=False))
+
+
+@each_muon
+def test_a_role_cannot_change_after_a_step(kind):
+    model = nn.Linear(4, 9)
+    optimizer = kind(model.parameters())
+    step_by_hand(optimizer, model, 1)
+    optimizer.param_groups[0]["matrix"] = False
+    with pytest.raises(RuntimeError, match="was trained as a matrix"):
+        step_by_hand(optimizer, model, 2)
+    del optimizer.param_groups[0]["matrix"]
+    step_by_hand(optimizer, model, 2)
+    assert model.weight.isfinite().all()
+    with pytest.raises(ValueError, match="use_muon"):
+        kind([{"params": model.parameters(), "use_muon": False}])
+
+
 def test_a_vector_cannot_be_a_matrix():
     bias = nn.Parameter(torch.ones(3))
     bias.grad = torch.ones(3)

@@ -64,12 +64,18 @@ def test_two_values_are_refused(tmp_path, given, options, message):
             run.train()
 
 
-@pytest.mark.parametrize(("given", "expected"), [({}, 0.1), ({"weight_decay": 0.5}, 0.5)])
+@pytest.mark.parametrize(("given", "expected"), [({}, 0.06), ({"weight_decay": 0.5}, 0.5)])
 def test_a_default_weight_decay_yields_to_trainers(tmp_path, given, expected):
     model = tiny_model()
     optimizer = sharded_sf.RefinedSFMuon(model.parameters())
     trainer(arguments(tmp_path, max_steps=1, **given), model=model, optimizers=(optimizer, None)).train()
     assert optimizer.param_groups[0]["weight_decay"] == expected
+
+
+def test_trainers_defaults_do_not_replace_the_optimizers_in_silence(tmp_path, caplog):
+    run = trainer(arguments(tmp_path, max_steps=1), optimizer_cls_and_kwargs=(sharded_sf.RefinedSFMuon, {}))
+    run.train()
+    assert "Trainer's default, 5e-05" in caplog.text and "Trainer's weight_decay=0.0" in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -35,7 +35,10 @@ def translate(run: ImportedRun) -> CheckpointContents:
     first = run.groups[0]
     if {"decoupling_c", "storage"} <= first.keys():
         if any("method" in group or group["storage"] != first["storage"] for group in run.groups):
-            raise CheckpointError(f"only {ADAM.method} can be imported, and all its groups must have one storage")
+            raise CheckpointError(
+                f"only {ADAM.method} can be imported, and all its groups must have one storage. Resume any other "
+                "run with the library that saved it, and call sharded_sf.save_checkpoint"
+            )
         storage, translate_group, translate_state = first["storage"], _our_group, _our_state
     elif {"k", "weight_sum", "train_mode", "warmup_steps", "betas"} <= first.keys():
         storage, translate_group, translate_state = "full", _schedulefree_group, _schedulefree_state

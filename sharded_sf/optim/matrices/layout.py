@@ -27,9 +27,14 @@ class MatrixLayout:
     """Where each matrix and each other weight lies, with the plans for exchanging the matrices.
 
     It holds no optimizer, and so keeps none alive.
+
+    Attributes:
+        stepped: the tensors that have taken a step in their roles. A later layout keeps those roles, because a
+            matrix's momentum lies where another weight keeps its second moment.
+        guessed: the weights that have a matrix's shape, but whose module is unknown. One may be an output layer.
     """
 
-    def __init__(self, optimizer: Any) -> None:
+    def __init__(self, optimizer: Any, earlier: "MatrixLayout | None") -> None:
         self.key = self.key_of(optimizer)
         engine = optimizer.engine
         shards = list(optimizer.attachment.shards.values()) if engine else _bare_shards(optimizer)
@@ -39,14 +44,21 @@ class MatrixLayout:
         roles = Roles(engine)
         self.places: dict[str, WeightPlace] = {}
         self.places_in: dict[torch.Tensor, list[WeightPlace]] = {}
+        self.stepped: set[torch.Tensor] = set()
+        self.guessed: list[WeightPlace] = []
         for shard in shards:
             wanted, packed = optimizer.param_groups[shard.group or 0].get("matrix"), 0
-            for span in shard.spans:
-                stack = roles.stack_of(span.piece.name, span.piece.shape, wanted)
+            stacks = [roles.stack_of(span.piece.name, span.piece.shape, wanted) for span in shard.spans]
+            if earlier and shard.tensor in earlier.stepped and optimizer.state.get(shard.tensor, {}).get("step"):
+                stacks = _roles_so_far(earlier.places_in[shard.tensor], stacks, is_chosen=wanted is not None)
+                self.stepped.add(shard.tensor)
+            for span, stack in zip(shard.spans, stacks, strict=True):
                 self.places[span.piece.name] = WeightPlace(
                     shard, span, stack, packed if self.packs_adam_slot else span.offset
                 )
                 packed += 0 if stack else span.piece.numel
+                if stack and wanted is None and shard.tensor not in self.stepped and roles.is_guess(span.piece.name):
+                    self.guessed.append(self.places[span.piece.name])
             self.places_in[shard.tensor] = [self.places[span.piece.name] for span in shard.spans]
         self._exchanges: dict[tuple[str, ...], list[Exchange]] = {}
 
@@ -77,6 +89,19 @@ class MatrixLayout:
     def _teams(self) -> dict[str, Team]:
         held = {name: (place.shard, place.span.piece) for name, place in self.places.items() if place.stack}
         return form_teams(held, alone=self._alone)
+
+
+def _roles_so_far(
+    places: list[WeightPlace], new: list[MatrixStack | None], *, is_chosen: bool
+) -> list[MatrixStack | None]:
+    """Return the roles in which these weights have been trained. Raise if the user has chosen others."""
+    for place, stack in zip(places, new, strict=True):
+        if is_chosen and bool(stack) != bool(place.stack):
+            raise RuntimeError(
+                f"{place.span.piece.name} was {'' if place.stack else 'not '}trained as a matrix, so its group's "
+                '"matrix" cannot change now. Change it back, or make a new optimizer'
+            )
+    return [place.stack for place in places]
 
 
 def _bare_shards(optimizer: Any) -> list[Shard]:

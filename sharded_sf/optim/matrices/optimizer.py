@@ -77,8 +77,13 @@ class MatrixOptimizer(KernelOptimizer):
     def layout(self) -> MatrixLayout:
         if self._layout is None or self._layout.key != MatrixLayout.key_of(self):
             self.attachment.refresh(self)
-            self._layout = MatrixLayout(self)
+            self._layout = MatrixLayout(self, self._layout)
         return self._layout
+
+    def _check_group(self, group: dict[str, Any]) -> None:
+        super()._check_group(group)
+        if "use_muon" in group:  # other packages' key
+            raise ValueError('"use_muon" would be ignored: leave it out, or say "matrix": True or False')
 
     def allocate(self, param: torch.Tensor, group: Mapping[str, Any]) -> None:
         super().allocate(param, group)
@@ -109,6 +114,13 @@ class MatrixOptimizer(KernelOptimizer):
 
     def prepare_step(self) -> None:
         self.require_engine("a step on whole matrices")
+        for place in self.layout().guessed:
+            if place.shard.tensor.grad is not None:
+                raise RuntimeError(
+                    f"the weight of shape {place.span.piece.shape} belongs to no module that has been called, so it is "
+                    "unclear whether it is a hidden matrix or an output layer. Call sharded_sf.attach(model, "
+                    'optimizer) with the whole model first, or set "matrix" in its group'
+                )
         super().prepare_step()
 
     def _update(self, work: StepWork) -> None:
@@ -141,6 +153,7 @@ class MatrixOptimizer(KernelOptimizer):
     ) -> tuple[dict[str, tuple[int, WeightPlace]], list[list[_WorkSlice]]]:
         """Separate the matrices, by name, from the other weights, which come in lots that have the same operands."""
         matrices, lots = {}, defaultdict(list)
+        layout.stepped.update(work.params)
         for job, param in enumerate(work.params):
             has_slot = self.needs_adam_slot(work.cohorts[work.cohort_of[job]].group)
             if has_slot:

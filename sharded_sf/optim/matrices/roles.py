@@ -49,6 +49,10 @@ class Roles:
         # A first dimension of 1 is there to broadcast, as in a table of positions.
         return None if is_at_an_end or 1 in (shape[0], stack.rows, stack.columns) else stack
 
+    def is_guess(self, name: str) -> bool:
+        """Tell whether a weight lies outside all the modules that are known, although some are."""
+        return bool(self._modules) and self._module_of(name) is None
+
     def _module_of(self, name: str) -> nn.Module | None:
         return self._modules.get(name.removesuffix(name.rpartition(".")[2]))
 
