@@ -11,7 +11,7 @@ demo: $(VENV)/installed
 		--config configs/train/demo.yaml --steps 200 --output_dir runs/demo
 
 test: $(VENV)/installed
-	$(VENV)/bin/pytest -q -n 2 --dist loadfile
+	$(VENV)/bin/pytest -q -n 2 --dist loadfile --no-loadscope-reorder
 
 # The optimizers and the checkpoint format in one process, for use while editing.
 quick: $(VENV)/installed

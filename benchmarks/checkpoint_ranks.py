@@ -86,6 +86,23 @@ def measure(operation: Callable[..., Any], path: Path, *args: Any, **options: An
     return Cost(time.perf_counter() - start, max(0, memory("VmHWM") - before)), result
 
 
+def taking_turns(theirs: Path, ours: Path, *run: Any, rounds: int = 3) -> dict[str, Cost]:
+    """Return the median cost of each save and load, because a disk's speed varies from one minute to the next."""
+    operations = {
+        "their save": (engine_save, theirs),
+        "our save": (sharded_sf.save_checkpoint, ours),
+        "our load": (sharded_sf.load_checkpoint, ours),
+        "their load": (engine_load, theirs),
+    }
+    costs: dict[str, list[Cost]] = {name: [] for name in operations}
+    for _ in range(rounds):
+        for path in (theirs, ours) if dist.get_rank() == 0 else ():
+            shutil.rmtree(path, ignore_errors=True)
+        for name, operation in operations.items():
+            costs[name].append(measure(*operation, *run)[0])
+    return {name: sorted(each)[rounds // 2] for name, each in costs.items()}
+
+
 def on_rank(rank: int, folder: Path, nbytes: int) -> None:
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(RANKS))
     torch.set_num_threads(max(1, (os.cpu_count() or 1) // RANKS))
@@ -96,12 +113,7 @@ def on_rank(rank: int, folder: Path, nbytes: int) -> None:
         engine_save(folder / engine, *stepped(engine, torch.optim.AdamW, nbytes))
     for engine in ("ZeRO-2", "FSDP2", "ZeRO-3"):
         run = stepped(engine, sharded_sf.RefinedSFAdamW, nbytes)
-        for path in (theirs, ours) if rank == 0 else ():
-            shutil.rmtree(path, ignore_errors=True)
-        costs[f"{engine} their save"], _ = measure(engine_save, theirs, *run)
-        costs[f"{engine} our save"], _ = measure(sharded_sf.save_checkpoint, ours, *run)
-        costs[f"{engine} our load"], _ = measure(sharded_sf.load_checkpoint, ours, *run)
-        costs[f"{engine} their load"], _ = measure(engine_load, theirs, *run)
+        costs |= {f"{engine} {name}": cost for name, cost in taking_turns(theirs, ours, *run).items()}
     costs["background"], pending = measure(sharded_sf.save_checkpoint, ours, *run, blocking=False)
     pending.wait()
     if rank == 0:

@@ -21,6 +21,7 @@ os.environ["OMP_WAIT_POLICY"] = "passive"
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.path.name != "test_contract.py")  # the longest first, so both workers end together
     for item in items:
         if "ranks" in item.fixturenames:
             item.add_marker("ranks")

@@ -58,6 +58,7 @@ def _serve(rank, size, port, pipe):
         gc.freeze()  # DeepSpeed collects garbage many times as it starts, and should not walk all that came before
         try:
             os.environ["WORLD_SIZE"] = str(size)  # Lightning deletes it when it is done
+            torch.distributed.group.WORLD.set_timeout(timedelta(seconds=TIMEOUT))  # the trainer sets its own
             pipe.send((True, function(*args, **kwargs)))
         except BaseException:
             pipe.send((False, f"on rank {rank} of {size}:\n{traceback.format_exc()}"))
