@@ -90,15 +90,17 @@ def taking_turns(theirs: Path, ours: Path, *run: Any, rounds: int = 3) -> dict[s
     """Return the median cost of each save and load, because a disk's speed varies from one minute to the next."""
     operations = {
         "their save": (engine_save, theirs),
+        "their load": (engine_load, theirs),
         "our save": (sharded_sf.save_checkpoint, ours),
         "our load": (sharded_sf.load_checkpoint, ours),
-        "their load": (engine_load, theirs),
     }
     costs: dict[str, list[Cost]] = {name: [] for name in operations}
     for _ in range(rounds):
-        for path in (theirs, ours) if dist.get_rank() == 0 else ():
-            shutil.rmtree(path, ignore_errors=True)
         for name, operation in operations.items():
+            if name.endswith("save") and dist.get_rank() == 0:  # so that both saves find the disk in the same state
+                shutil.rmtree(theirs, ignore_errors=True)
+                shutil.rmtree(ours, ignore_errors=True)
+                os.sync()
             costs[name].append(measure(*operation, *run)[0])
     return {name: sorted(each)[rounds // 2] for name, each in costs.items()}
 
@@ -117,7 +119,6 @@ def on_rank(rank: int, folder: Path, nbytes: int) -> None:
     costs["background"], pending = measure(sharded_sf.save_checkpoint, ours, *run, blocking=False)
     pending.wait()
     if rank == 0:
-        shutil.rmtree(theirs)
         (folder / "costs.json").write_text(json.dumps(costs))
     dist.destroy_process_group()
 
