@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, Self
 
-from sharded_sf.format.errors import CheckpointError, expect, naming_errors, some_of
+from sharded_sf.format.errors import CheckpointError, expect, expect_keys, naming_errors, some_of
 from sharded_sf.format.manifest import Manifest, TensorInfo, parse_json
 from sharded_sf.format.model_folder import MODEL_CONFIG
 from sharded_sf.format.reader import read_companions
@@ -37,8 +37,7 @@ class AdapterRecord:
     def decode(cls, encoded: bytes) -> Self:
         with naming_errors(ADAPTER_RECORD):
             record = parse_json(encoded, "the record")
-            if missing := {each.name for each in fields(cls)} - record.keys():
-                raise CheckpointError(f"the record lacks {some_of(sorted(missing))}")
+            expect_keys(record, (each.name for each in fields(cls)), "the record")
             return expect(record, cls, "the record")
 
 

@@ -40,6 +40,12 @@ def expect(value: Any, kind: type[T], what: str) -> T:
         raise CheckpointError(f"{what} is not valid: {error}") from None
 
 
+def expect_keys(record: dict[str, Any], keys: Iterable[str], what: str) -> None:
+    """Require keys for which `expect` would otherwise take a field's default."""
+    if missing := set(keys) - record.keys():
+        raise CheckpointError(f"{what} lacks {', '.join(sorted(missing))}")
+
+
 def one_of(choices: Iterable[str]) -> msgspec.Meta:
     """Annotate a string that must be one of some plain words."""
     return msgspec.Meta(pattern=rf"\A({'|'.join(choices)})\Z")

@@ -11,7 +11,7 @@ import msgspec
 import xxhash
 
 from sharded_sf.format.dtypes import DTYPES
-from sharded_sf.format.errors import CheckpointError, Count, Shape, expect, expect_count, naming_errors
+from sharded_sf.format.errors import CheckpointError, Count, Shape, expect, expect_count, expect_shape, naming_errors
 from sharded_sf.format.manifest import Manifest, checksum, open_regular, parse_json
 from sharded_sf.pieces import Piece
 
@@ -47,8 +47,8 @@ class _PieceRecord(msgspec.Struct):
     start: Count
     stop: Count
     checksums: str
-    offset: Shape | None = None
-    size: Shape | None = None
+    offset: Shape | msgspec.UnsetType = msgspec.UNSET
+    size: Shape | msgspec.UnsetType = msgspec.UNSET
 
 
 def checksum_bytes(nbytes: int, chunk_bytes: int) -> int:
@@ -138,8 +138,8 @@ def _decode_piece(record: _PieceRecord, manifest: Manifest) -> tuple[str, Piece]
         raise CheckpointError(f"holds slot {slot} of {name}, which the manifest does not list")
     shape = size = tensor.shape
     offset = (0,) * len(shape)
-    if record.size is not None:
-        offset, size = record.offset or (), record.size
+    if record.size is not msgspec.UNSET:
+        offset, size = expect_shape(record.offset, "offset"), record.size
         sides = zip(offset, size, shape, strict=False)
         if not len(offset) == len(size) == len(shape) or any(at + n > extent for at, n, extent in sides):
             raise CheckpointError(f"a piece of {name} lies outside it")

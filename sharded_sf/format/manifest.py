@@ -22,6 +22,7 @@ from sharded_sf.format.errors import (
     expect,
     expect_choice,
     expect_count,
+    expect_keys,
     naming_errors,
     one_of,
 )
@@ -284,8 +285,7 @@ def decode_manifest(encoded: bytes) -> Manifest:
     if encoded[:_PREFIX_BYTES] != _PREFIX % checksum(memoryview(encoded)[_PREFIX_BYTES:]).encode():
         raise CheckpointError("the checksum does not match: the file is damaged or was edited")
 
-    if missing := _REQUIRED_ON_DISK - document.keys():
-        raise CheckpointError(f"the manifest lacks {', '.join(sorted(missing))}")
+    expect_keys(document, _REQUIRED_ON_DISK, "the manifest")
     for key, limit in ("tensors", MAX_TENSORS), ("files", MAX_FILES), ("companions", MAX_FILES):
         if (count := len(expect(document.get(key), dict, key))) > limit:
             raise CheckpointError(f"there are {count} {key}, and the limit is {limit}")
