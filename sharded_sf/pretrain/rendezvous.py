@@ -20,6 +20,7 @@ from sharded_sf.pretrain.errors import RendezvousError
 REPLACED = "replaced"  # the key under which a new process tells an attempt that one of its ranks has died
 _WHERE = "sharded_sf/store of the attempt"
 _RETRY_SECONDS = 0.2
+_FIRST_TRY = timedelta(seconds=5)
 
 
 @dataclass(frozen=True)
@@ -30,9 +31,23 @@ class Attempt:
     name: str
 
     def connect(self, timeout: timedelta) -> dist.Store:
-        host = os.environ["MASTER_ADDR"]
-        socket.create_connection((host, self.port), timeout.total_seconds()).close()  # torch would keep trying
-        return dist.PrefixStore(self.name, dist.TCPStore(host, self.port, timeout=timeout))
+        """Return a new connection to the attempt's store. Raise `OSError` soon after the attempt has ended.
+
+        Torch tries a closed port until its time is up, and the store can close at any moment. So torch gets short
+        tries, each after a look at the port. They grow longer for the sake of a slow network.
+        """
+        host, one_try = os.environ["MASTER_ADDR"], min(_FIRST_TRY, timeout)
+        while True:
+            socket.create_connection((host, self.port), timeout.total_seconds()).close()
+            try:
+                client = dist.TCPStore(host, self.port, timeout=one_try)
+            except dist.DistError:
+                one_try *= 2
+                if one_try > timeout:
+                    raise
+            else:
+                client.set_timeout(timeout)
+                return dist.PrefixStore(self.name, client)
 
 
 def meet_the_ranks(rank: int, size: int, timeout: timedelta) -> tuple[Attempt, dist.Store]:
