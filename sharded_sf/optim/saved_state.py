@@ -156,6 +156,9 @@ class KernelState(SavedState):
         """
         return {}
 
+    def inspect_entry(self, param: torch.Tensor, slots: Tensors) -> None:
+        """Learn from the slots of such an entry, which are about to be written."""
+
     def adopt_group(self, saved: dict[str, Any], live: Mapping[str, Any]) -> dict[str, Any]:
         """Return the group that a group of a `state_dict()` becomes. Raises if it is another method's."""
         return {key: value for key, value in saved.items() if key not in SAVE_NOTES}

@@ -63,7 +63,9 @@ def importing_entries(optimizer: Any) -> Iterator[None]:
         with saved_state.loading([entry.incoming for entry in checked], with_weights=False):
             for (param, *_), slots, unshaped, storage in checked:
                 optimizer.state[param].update({name: t.to(param.device, copy=True) for name, t in unshaped.items()})
-                saved_state.write(param, 0, {slot: _flat(tensor, param) for slot, tensor in slots.items()}, storage)
+                flat = {slot: _flat(tensor, param) for slot, tensor in slots.items()}
+                saved_state.inspect_entry(param, flat)
+                saved_state.write(param, 0, flat, storage)
 
     with (
         optimizer.register_load_state_dict_pre_hook(take),

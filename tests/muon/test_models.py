@@ -1,5 +1,7 @@
 """Muon on real models, beside the float64 equations and torch's own Muon."""
 
+import copy
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -208,6 +210,42 @@ def test_a_role_cannot_change_after_a_step(kind):
     assert model.weight.isfinite().all()
     with pytest.raises(ValueError, match="use_muon"):
         kind([{"params": model.parameters(), "use_muon": False}])
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "attached_at_first"),
+    [
+        *((kind, {}, attached) for kind in (sharded_sf.RefinedSFMuon, sharded_sf.Muon) for attached in (False, True)),
+        (sharded_sf.RefinedSFMuon, {"storage": "compact"}, False),
+        (sharded_sf.RefinedSFMuon, {"storage": "compact"}, True),
+        (sharded_sf.RefinedSFMuon, {"inner_momentum": 0.0}, False),
+    ],
+)
+def test_a_state_dict_resumes_only_in_the_roles_that_it_was_trained_in(kind, options, attached_at_first, tmp_path):
+    """Unless the model is attached, its embedding counts as a matrix, because no module is ever called."""
+
+    def start(attached, *saved):
+        model = nn.Sequential(nn.Embedding(9, 4), nn.Linear(4, 4))
+        optimizer = kind(model.parameters(), **options)
+        if attached:
+            sharded_sf.attach(model, optimizer)
+        for each, state in zip((model, optimizer), copy.deepcopy(saved), strict=False):
+            each.load_state_dict(state)
+        return model, optimizer
+
+    model, optimizer = start(attached_at_first)
+    step_by_hand(optimizer, model, 1)
+    saved = copy.deepcopy((model.state_dict(), optimizer.state_dict()))
+    other_model, other = start(not attached_at_first, *saved)
+    with pytest.raises(RuntimeError, match=f"was {'not ' * attached_at_first}trained as a matrix"):
+        step_by_hand(other, other_model, 2)
+    if not attached_at_first:
+        with pytest.raises((RuntimeError, sharded_sf.CheckpointError), match="was trained as a matrix"):
+            sharded_sf.save_checkpoint(tmp_path / "saved", other_model, other)
+
+    same_model, same = start(attached_at_first, *saved)
+    step_by_hand(same, same_model, 2)
+    assert all(weight.isfinite().all() for weight in same_model.parameters())
 
 
 def test_a_vector_cannot_be_a_matrix():

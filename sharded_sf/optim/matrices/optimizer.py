@@ -53,7 +53,10 @@ class MatrixOptimizer(KernelOptimizer):
     MOMENTUM_SLOT: ClassVar[str]  # a matrix keeps M here, and any other weight one of Adam's moments
     ADAM_SLOT: ClassVar[str]  # Adam's other moment
 
-    _layout: MatrixLayout | None = None
+    def _start_detached(self) -> None:
+        super()._start_detached()
+        self._layout: MatrixLayout | None = None
+        self.loaded_as_matrix: dict[torch.Tensor, bool] = {}  # what `load_state_dict` saw, until the model is known
 
     def _advance(self, cohort: Cohort) -> CountersAndScalars:
         raise NotImplementedError
@@ -121,7 +124,24 @@ class MatrixOptimizer(KernelOptimizer):
                     "unclear whether it is a hidden matrix or an output layer. Call sharded_sf.attach(model, "
                     'optimizer) with the whole model first, or set "matrix" in its group'
                 )
+        self.check_loaded_roles()
         super().prepare_step()
+
+    def check_loaded_roles(self) -> None:
+        """Raise if loaded state was trained in another role, in which a momentum would be read as Adam's v."""
+        if not self.loaded_as_matrix:
+            return
+        layout = self.layout()
+        for param, was_matrix in self.loaded_as_matrix.items():
+            places = layout.places_in.get(param)
+            if places and all(bool(place.stack) != was_matrix for place in places):
+                raise RuntimeError(
+                    f"{places[0].span.piece.name} was {'' if was_matrix else 'not '}trained as a matrix in the loaded "
+                    "state, but would change its role now. Roles come from the model once it is called or attached, "
+                    'and from shapes until then: resume as the run was trained, or set "matrix" in its group'
+                )
+        layout.stepped.update(self.loaded_as_matrix.keys() & layout.places_in.keys())
+        self.loaded_as_matrix.clear()
 
     def _update(self, work: StepWork) -> None:
         layout, advances = self.layout(), [self._advance(cohort) for cohort in work.cohorts]

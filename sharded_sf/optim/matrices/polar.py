@@ -12,7 +12,17 @@ STEPS = 5
 def multiplications(rows: int, columns: int) -> int:
     """Count the multiplications that orthogonalising one matrix takes."""
     short, long = sorted((rows, columns))
-    return STEPS * short * short * (2 * long + short)
+    return sum(short * short * (2 * long + (4 * steps - 3) * short) for steps in _passes(rows, columns))
+
+
+def _passes(rows: int, columns: int) -> tuple[int, ...]:
+    """Return how many steps each pass over the matrix takes.
+
+    A pass of two steps saves two products with the long side, for three more with the short one. A pass of three
+    would magnify bf16's rounding errors.
+    """
+    is_oblong = max(rows, columns) > 1.5 * min(rows, columns)
+    return (2,) * (STEPS // 2) + (1,) * (STEPS % 2) if is_oblong else (1,) * STEPS
 
 
 @cache
@@ -36,9 +46,15 @@ def orthogonalise_(matrices: torch.Tensor, scale: float) -> None:
         norms = torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True, dtype=torch.float32)
         x = x * (1 / norms.clamp(min=1e-30)).to(x.dtype)
         tall = x.shape[1] > x.shape[2]  # the Gram matrix is taken on the short side, with no transposed copy
-        for step in range(1, STEPS + 1):
-            gram = x.mT @ x if tall else x @ x.mT
-            polynomial = torch.baddbmm(gram, gram, gram, beta=_B, alpha=_C)
-            factor = scale if step == STEPS else 1.0
-            x = torch.baddbmm(x, *((x, polynomial) if tall else (polynomial, x)), beta=_A * factor, alpha=factor)
-        matrices.copy_(x)
+        for steps in _passes(*x.shape[1:]):
+            factor = _factor(x.mT @ x if tall else x @ x.mT, steps)
+            x = x @ factor.mT if tall else factor @ x
+        torch.mul(x, scale, out=matrices)
+
+
+def _factor(gram: torch.Tensor, steps: int) -> torch.Tensor:
+    """Return the F for which some steps turn X into F·X, given the Gram matrix X·Xᵀ."""
+    factor = torch.baddbmm(gram, gram, gram, beta=_B, alpha=_C)
+    diagonal = factor.diagonal(dim1=1, dim2=2)
+    diagonal.copy_(diagonal.float() + _A)  # `add_` would round a itself to bf16, which doubles the error
+    return factor if steps == 1 else _factor(factor @ gram @ factor, steps - 1) @ factor

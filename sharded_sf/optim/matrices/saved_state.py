@@ -20,6 +20,7 @@ class MatrixState(KernelState):
 
     def prepare_save(self) -> None:
         super().prepare_save()
+        self.optimizer.check_loaded_roles()
         for param, state in self.optimizer.state.items():
             if self._adam in state:
                 self.optimizer.fit_adam_slot(param, self.optimizer.layout())
@@ -75,7 +76,17 @@ class MatrixState(KernelState):
         adam = saved.get(self._adam)
         return {self._adam: adam} if adam is not None and adam.shape != param.shape else {}
 
+    def inspect_entry(self, param: torch.Tensor, slots: Tensors) -> None:
+        """Note the role that the values give away. A state dict has no names, so nothing else tells it."""
+        shared, adam = slots[self._shared], slots.get(self._adam)
+        if adam is not None and adam.any():
+            is_shown_twice = torch.allclose(adam, shared.to(adam), rtol=0, atol=0, equal_nan=True)  # see `export`
+            self.optimizer.loaded_as_matrix[param] = is_shown_twice
+        elif self._shared == "v" and (shared < 0).any():  # a mean of squares is never negative
+            self.optimizer.loaded_as_matrix[param] = True
+
     def _make_room(self, incoming: IncomingState) -> None:
+        self.optimizer.loaded_as_matrix.pop(incoming.param, None)
         # The Adam slot is never made from the saved types, which for a ZeRO partition are only its first weight's.
         dtypes = {slot: dtype for slot, dtype in incoming.dtypes.items() if slot != self._adam}
         kept = self._state(incoming.param).pop(self._adam, None) if self._adam in incoming.dtypes else None
