@@ -29,6 +29,7 @@ def sample(seed, decay):
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 0.04)])
 def test_it_follows_the_polynomial(monkeypatch, seed, dtype, tolerance):
     monkeypatch.setattr(polar, "working_dtype", lambda device: dtype)
+    monkeypatch.setattr(polar, "_CPU_BATCH", 4000)  # some of the samples are split
     matrices = sample(seed, decay=seed % 3 / 2).to(dtype)
     expected = 3 * by_singular_values(matrices)
     polar.orthogonalise_(matrices, 3.0)

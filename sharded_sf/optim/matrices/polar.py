@@ -7,6 +7,7 @@ import torch
 # Jordan's coefficients. They bring singular values quickly to between about 0.7 and 1.2, and no nearer to 1.
 _A, _B, _C = 3.4445, -4.7750, 2.0315
 STEPS = 5
+_CPU_BATCH = 1 << 22  # elements; a larger batch falls out of the cache
 
 
 def multiplications(rows: int, columns: int) -> int:
@@ -41,15 +42,21 @@ def working_dtype(device: torch.device) -> torch.dtype:
 
 def orthogonalise_(matrices: torch.Tensor, scale: float) -> None:
     """Replace each matrix of a batch with `scale` times its approximate polar factor. A zero matrix stays zero."""
+    on_cpu = matrices.device.type == "cpu"
+    batches = matrices.split(max(1, _CPU_BATCH // matrices[0].numel())) if on_cpu else [matrices]
     with torch.autocast(matrices.device.type, enabled=False):
-        x = matrices.to(working_dtype(matrices.device))
-        norms = torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True, dtype=torch.float32)
-        x = x * (1 / norms.clamp(min=1e-30)).to(x.dtype)
-        tall = x.shape[1] > x.shape[2]  # the Gram matrix is taken on the short side, with no transposed copy
-        for steps in _passes(*x.shape[1:]):
-            factor = _factor(x.mT @ x if tall else x @ x.mT, steps)
-            x = x @ factor.mT if tall else factor @ x
-        torch.mul(x, scale, out=matrices)
+        for batch in batches:
+            torch.mul(_polar(batch.to(working_dtype(batch.device))), scale, out=batch)
+
+
+def _polar(x: torch.Tensor) -> torch.Tensor:
+    norms = torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True, dtype=torch.float32)
+    x = x * (1 / norms.clamp(min=1e-30)).to(x.dtype)
+    tall = x.shape[1] > x.shape[2]  # the Gram matrix is taken on the short side, with no transposed copy
+    for steps in _passes(*x.shape[1:]):
+        factor = _factor(x.mT @ x if tall else x @ x.mT, steps)
+        x = x @ factor.mT if tall else factor @ x
+    return x
 
 
 def _factor(gram: torch.Tensor, steps: int) -> torch.Tensor:
