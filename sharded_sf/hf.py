@@ -45,7 +45,8 @@ class ScheduleFreeCallback(TrainerCallback):
         if not optimizer.is_averaging:  # a resumed run has the checkpoint's values
             if state.global_step:
                 _log(args, "The checkpoint has no optimizer state, so the average starts afresh from its model.")
-            self._choose_weight_decay(args, optimizer)
+            decay_from_args = "weight_decay" in optimizer.options_left_out or self._optimizer_is_ready_made
+            _take_weight_decay(args, optimizer) if decay_from_args else _keep_weight_decay(args, optimizer)
             _take_rate(args, optimizer, scheduler) if rate_from_args else _keep_rate(args, optimizer)
         if not self._scheduler_is_ready_made and isinstance(scheduler, LambdaLR):
             self._remake_schedule(args, scheduler, state.max_steps, optimizer.defaults["lr"], rate_from_args)
@@ -78,27 +79,6 @@ class ScheduleFreeCallback(TrainerCallback):
         scheduler.last_epoch -= 1
         with warnings.catch_warnings(action="ignore"):  # that no step of the optimizer came first
             scheduler.step()
-
-    def _choose_weight_decay(self, args: Any, optimizer: ScheduleFree) -> None:
-        groups, own = optimizer.param_groups, optimizer.defaults["weight_decay"]
-        was_left_out = "weight_decay" in optimizer.options_left_out
-        if self._optimizer_is_ready_made or was_left_out:
-            unchosen = own if was_left_out and args.weight_decay else 0  # a default yields to Trainer's argument
-            if all(group["weight_decay"] == unchosen for group in groups):
-                for group in groups:
-                    group["weight_decay"] = args.weight_decay
-            _check_agreement(args, "weight_decay", [group["weight_decay"] for group in groups])
-            if own and was_left_out and all(group["weight_decay"] != own for group in groups):
-                _log(
-                    args,
-                    f"Training with Trainer's weight_decay={args.weight_decay}, not the optimizer's default, {own}.",
-                )
-            return
-        _check_agreement(args, "weight_decay", [own])
-        if own and not any(group["weight_decay"] for group in groups):  # Trainer has put its default 0 over it
-            if len(groups) > 2:
-                raise ValueError("give weight_decay in the TrainingArguments: only Trainer knows which groups decay")
-            groups[0]["weight_decay"] = own
 
 
 def _schedule_free(optimizer: Any) -> ScheduleFree:
@@ -149,6 +129,28 @@ def _keep_rate(args: Any, optimizer: ScheduleFree) -> None:
             f"Training with the optimizer's lr={rates[0]}, not learning_rate={args.learning_rate}: "
             "that is Trainer's default, and so counts as not given.",
         )
+
+
+def _take_weight_decay(args: Any, optimizer: ScheduleFree) -> None:
+    """Put Trainer's weight decay into the groups, unless the user has chosen one for them."""
+    groups = optimizer.param_groups
+    default = optimizer.defaults["weight_decay"] if "weight_decay" in optimizer.options_left_out else 0
+    if args.weight_decay and all(group["weight_decay"] == default for group in groups):
+        for group in groups:
+            group["weight_decay"] = args.weight_decay
+    decays = [group["weight_decay"] for group in groups]
+    _check_agreement(args, "weight_decay", decays)
+    if default and default not in decays:
+        _log(args, f"Training with Trainer's weight_decay={args.weight_decay}, not the optimizer's default, {default}.")
+
+
+def _keep_weight_decay(args: Any, optimizer: ScheduleFree) -> None:
+    groups, own = optimizer.param_groups, optimizer.defaults["weight_decay"]
+    _check_agreement(args, "weight_decay", [own])
+    if own and not any(group["weight_decay"] for group in groups):  # Trainer has put its default 0 over it
+        if len(groups) > 2:
+            raise ValueError("give weight_decay in the TrainingArguments: only Trainer knows which groups decay")
+        groups[0]["weight_decay"] = own
 
 
 def _check_agreement(args: Any, key: str, values: list[float]) -> None:
