@@ -287,11 +287,10 @@ def written_by(manifest: Manifest) -> dict[str, str]:
 
 def _read_record(path: Path) -> LedgerRecord | None:
     try:
-        record = LedgerRecord(**read_json(path))
-        record.saves = [LedgerEntry(**expect(save, dict, "a save")) for save in record.saves]
-        return record if record.version == VERSION and re.fullmatch("[0-9a-f]{16}", record.run) else None
-    except (CheckpointError, TypeError):
+        record = expect(read_json(path), LedgerRecord, "the ledger")
+    except CheckpointError:
         return None
+    return record if record.version == VERSION and re.fullmatch("[0-9a-f]{16}", record.run) else None
 
 
 def _targets_of_links_in(folder: Path) -> set[Path]:

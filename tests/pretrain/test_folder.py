@@ -117,9 +117,13 @@ def test_a_copy_in_progress_is_refused_or_set_aside(run, originals, shards):
     assert metrics_of(run / "abandoned/1") == metrics_of(originals / "run")
 
 
-@pytest.mark.parametrize("content", [None, '{"saves": 3}'])
-def test_without_a_readable_ledger_nothing_from_before_is_deleted(content, run, shards):
-    (run / LEDGER).unlink() if content is None else (run / LEDGER).write_text(content)
+@pytest.mark.parametrize(
+    "edit",
+    [None, lambda _: '{"saves": 3}', lambda text: text.replace('"routine": true', '"routine": "false"')],
+    ids=["deleted", "replaced", "a string for a boolean"],
+)
+def test_without_a_readable_ledger_nothing_from_before_is_deleted(edit, run, shards):
+    (run / LEDGER).write_text(edit((run / LEDGER).read_text())) if edit else (run / LEDGER).unlink()
     train(tiny_config(run, shards, steps=10, keep_last=1))
     assert checkpoint_steps(run) == [2, 4, 6, 10]
 
