@@ -32,6 +32,15 @@ def reset_accelerate():
         del os.environ[name]
 
 
+def _forget_earlier_optimizers():
+    """DeepSpeed keeps old optimizers alive. Hundreds would search for their models in every later forward pass."""
+    from sharded_sf.optim import search, successors
+
+    successors._all_hooks.clear()
+    for stale in search._HOOK.searches:
+        stale.stop()
+
+
 def _serve(rank, size, port, pipe):
     os.environ.update(
         RANK=str(rank),
@@ -55,6 +64,9 @@ def _serve(rank, size, port, pipe):
         function, args, kwargs = pipe.recv()
         if "accelerate" in sys.modules:
             reset_accelerate()
+        if "sharded_sf.optim.successors" in sys.modules:
+            _forget_earlier_optimizers()
+        gc.collect()
         gc.freeze()  # DeepSpeed collects garbage many times as it starts, and should not walk all that came before
         try:
             os.environ["WORLD_SIZE"] = str(size)  # Lightning deletes it when it is done
