@@ -141,6 +141,7 @@ class ReplicatedParallel(Parallel):
             torch._dynamo.config.optimize_ddp = False
         # A buffer that is not saved, such as RoPE's, is the same on every rank.
         has_state = any(name in saved for name, _ in model.named_buffers())
+        warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")  # its successor needs torch 2.13
         self.model = DistributedDataParallel(model, broadcast_buffers=has_state, gradient_as_bucket_view=True)
         # DDP rearranges its buckets after one pass, and with them the order of its sums. A pass now makes the first
         # step after a resume round as it does in an unbroken run. One position's logits are enough for it.
