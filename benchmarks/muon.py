@@ -27,7 +27,7 @@ from sharded_sf.optim.matrices.plan import plan_rounds
 from sharded_sf.optim.matrices.roles import MatrixStack
 
 RANKS = 2
-# By name: layers, width, and the width inside the feed-forward block. Nothing was tuned on the second.
+# By name: layers, width, and the width inside the feed-forward block.
 MODELS = {
     "Llama, 85M in matrices": (12, 768, 2048),
     "wide and shallow, 38M": (3, 1000, 2900),

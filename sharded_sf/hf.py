@@ -45,8 +45,7 @@ class ScheduleFreeCallback(TrainerCallback):
         if not optimizer.is_averaging:  # a resumed run has the checkpoint's values
             if state.global_step:
                 _log(args, "The checkpoint has no optimizer state, so the average starts afresh from its model.")
-            decay_from_args = "weight_decay" in optimizer.options_left_out or self._optimizer_is_ready_made
-            _take_weight_decay(args, optimizer) if decay_from_args else _keep_weight_decay(args, optimizer)
+            self._settle_weight_decay(args, optimizer)
             _take_rate(args, optimizer, scheduler) if rate_from_args else _keep_rate(args, optimizer)
         if not self._scheduler_is_ready_made and isinstance(scheduler, LambdaLR):
             self._remake_schedule(args, scheduler, state.max_steps, optimizer.defaults["lr"], rate_from_args)
@@ -55,6 +54,14 @@ class ScheduleFreeCallback(TrainerCallback):
 
     def on_train_end(self, args: Any, state: Any, control: Any, *, optimizer: Any, **_: Any) -> None:
         unwrap(optimizer).eval()  # for code that reads the parameters directly, such as peft's merge
+
+    def _settle_weight_decay(self, args: Any, optimizer: ScheduleFree) -> None:
+        if "weight_decay" in optimizer.options_left_out:
+            _take_weight_decay(args, optimizer)
+        elif self._optimizer_is_ready_made:
+            _check_agreement(args, "weight_decay", [group["weight_decay"] for group in optimizer.param_groups])
+        else:
+            _keep_weight_decay(args, optimizer)
 
     def _remake_schedule(self, args: Any, scheduler: LambdaLR, steps: int, rate: float, rate_from_args: bool) -> None:
         """Replace the schedule that Trainer has made.
@@ -133,8 +140,7 @@ def _keep_rate(args: Any, optimizer: ScheduleFree) -> None:
 
 def _take_weight_decay(args: Any, optimizer: ScheduleFree) -> None:
     """Put Trainer's weight decay into the groups, unless the user has chosen one for them."""
-    groups = optimizer.param_groups
-    default = optimizer.defaults["weight_decay"] if "weight_decay" in optimizer.options_left_out else 0
+    groups, default = optimizer.param_groups, optimizer.defaults["weight_decay"]
     if args.weight_decay and all(group["weight_decay"] == default for group in groups):
         for group in groups:
             group["weight_decay"] = args.weight_decay

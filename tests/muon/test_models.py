@@ -262,6 +262,18 @@ def test_a_zero_gradient_moves_nothing_and_a_nan_shows():
     assert torch.equal(weights[0], torch.ones(4, 6)) and weights[1].isnan().all()
 
 
+@each_muon
+def test_a_matrix_that_falls_idle_comes_to_rest(kind):
+    """An expert that gets no tokens has zero gradients, and its momentum shrinks through every magnitude."""
+    weight = nn.Parameter(torch.ones(8, 16))
+    optimizer, seen = kind([weight], momentum=0.8, weight_decay=0.0), []
+    for step in range(500):
+        weight.grad = torch.randn(8, 16, generator=torch.Generator().manual_seed(step)) * (step < 5)
+        optimizer.step()
+        seen.append(optimizer.state[weight].get("z", weight).detach().clone())
+    torch.testing.assert_close(seen[-1], seen[150], rtol=0, atol=1e-5)
+
+
 def through_trainer(folder, route, resume):
     with accelerate_state(route):
         sharded_sf.register_with_deepspeed()

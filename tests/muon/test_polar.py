@@ -45,6 +45,18 @@ def test_rounding_never_blows_up_a_matrix_of_low_rank(monkeypatch, seed, decay):
     assert torch.linalg.matrix_norm(matrices, 2).max() < 1.25  # the polynomial's own peak is 1.202
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("seed", range(4))
+def test_no_size_of_the_input_gives_a_large_output(monkeypatch, seed, dtype):
+    """The squares of very small elements vanish, and those of very large ones overflow."""
+    monkeypatch.setattr(polar, "working_dtype", lambda device: dtype)
+    matrices = (
+        sample(seed, decay=0)[0].double() * torch.logspace(-46, 37, 84, dtype=torch.float64)[:, None, None]
+    ).float()
+    polar.orthogonalise_(matrices, 1.0)
+    assert matrices.abs().max() < 1.25
+
+
 @pytest.mark.parametrize("shape", [(16, 16), (20, 16), (16, 48), (64, 16)])
 def test_the_plan_counts_the_multiplications_that_are_made(shape):
     with FlopCounterMode(display=False) as counter:

@@ -70,9 +70,8 @@ def fine_tune(route, folder, resume=None, callback=True, **further):
             sharded_sf.register_with_deepspeed()
         model = tiny_model(seed=1 if resume else 0)
         if route.endswith("ready-made"):
-            optimizer = sharded_sf.RefinedSFAdamW(
-                model.parameters(), 0.01, weight_decay=0.0 if callback else 0.1, storage=storage, **OPTIONS
-            )
+            decay = {} if callback else {"weight_decay": 0.1}
+            optimizer = sharded_sf.RefinedSFAdamW(model.parameters(), 0.01, storage=storage, **decay, **OPTIONS)
             run = trainer(args, model=model, optimizers=(optimizer, None), callbacks=callbacks)
         else:
             given = {"storage": storage} | ({} if callback else {"lr": 0.01})

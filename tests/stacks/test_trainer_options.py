@@ -54,6 +54,7 @@ def test_a_value_is_used_wherever_it_is_given(tmp_path, given, options):
     [
         ({"learning_rate": 0.01}, {"lr": 2e-3}, "learning_rate=0.01, but the optimizer has lr=0.002"),
         ({"weight_decay": 0.1}, {"weight_decay": 0.2}, "weight_decay=0.1, but the optimizer has weight_decay=0.2"),
+        ({"weight_decay": 0.1}, {"weight_decay": 0.0}, "weight_decay=0.1, but the optimizer has weight_decay=0.0"),
         ({"warmup_steps": 2}, {"warmup_steps": 3}, "warmup_steps=3 and TrainingArguments has warmup_steps=2"),
         ({"warmup_steps": 0.5}, {"warmup_steps": 3}, "warmup_steps=3 and TrainingArguments has warmup_steps=0.5"),
     ],

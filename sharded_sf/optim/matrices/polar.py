@@ -7,6 +7,9 @@ import torch
 # Jordan's coefficients. They bring singular values quickly to between about 0.7 and 1.2, and no nearer to 1.
 _A, _B, _C = 3.4445, -4.7750, 2.0315
 STEPS = 5
+# A matrix with a smaller norm is not scaled up in full, so an idle expert comes to rest as its momentum fades. The
+# floor must also lie far above 1e-19, where squares vanish in fp32 and the norm comes out too small.
+_LEAST_NORM = 1e-7
 _CPU_BATCH = 1 << 22  # elements; a larger batch falls out of the cache
 
 
@@ -51,7 +54,7 @@ def orthogonalise_(matrices: torch.Tensor, scale: float) -> None:
 
 def _polar(x: torch.Tensor) -> torch.Tensor:
     norms = torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True, dtype=torch.float32)
-    x = x * (1 / norms.clamp(min=1e-30)).to(x.dtype)
+    x = x * (1 / norms.clamp(min=_LEAST_NORM)).to(x.dtype)
     tall = x.shape[1] > x.shape[2]  # the Gram matrix is taken on the short side, with no transposed copy
     for steps in _passes(*x.shape[1:]):
         factor = _factor(x.mT @ x if tall else x @ x.mT, steps)
