@@ -229,3 +229,26 @@ def test_sophia(kind, dtype):
     assert_follows(optimizer, [(param, reference)])
     assert 0.1 < reference.clipped.float().mean() < 0.9
     assert_identical(optimizer.clipped(param, group), reference.clipped)
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        *(
+            (kind, {"storage": storage})
+            for kind in ("RefinedSFAdamW", "RefinedSFMuon")
+            for storage in ("full", "compact")
+        ),
+        *((kind, {}) for kind in ("Muon", "StableAdamW")),
+    ],
+    ids=str,
+)
+def test_no_tiny_gradient_throws_a_weight_far(kind, options):
+    """Squares vanish long before the gradients do, so nothing may be divided by them alone."""
+    weights = [torch.nn.Parameter(torch.zeros(8, 16)) for _ in range(47)]
+    optimizer = getattr(sharded_sf, kind)(weights, lr=0.01, **options)
+    for step in range(3):
+        for digits, weight in enumerate(weights):
+            weight.grad = torch.randn(8, 16, generator=torch.Generator().manual_seed(step)) * 10.0**-digits
+        optimizer.step()
+    assert torch.stack(weights).abs().max() < 0.1
