@@ -146,7 +146,7 @@ def _take_weight_decay(args: Any, optimizer: ScheduleFree) -> None:
             group["weight_decay"] = args.weight_decay
     decays = [group["weight_decay"] for group in groups]
     _check_agreement(args, "weight_decay", decays)
-    if default and default not in decays:
+    if default and default not in decays and max(decays) == args.weight_decay:
         _log(args, f"Training with Trainer's weight_decay={args.weight_decay}, not the optimizer's default, {default}.")
 
 

@@ -73,6 +73,13 @@ def test_a_default_weight_decay_yields_to_trainers(tmp_path, given, expected):
     assert optimizer.param_groups[0]["weight_decay"] == expected
 
 
+def test_the_groups_own_weight_decay_is_not_logged_as_trainers(tmp_path, caplog):
+    model = tiny_model()
+    optimizer = sharded_sf.RefinedSFMuon([{"params": model.parameters(), "weight_decay": 0.2}])
+    trainer(arguments(tmp_path, max_steps=1), model=model, optimizers=(optimizer, None)).train()
+    assert optimizer.param_groups[0]["weight_decay"] == 0.2 and "Trainer's weight_decay" not in caplog.text
+
+
 def test_trainers_defaults_do_not_replace_the_optimizers_in_silence(tmp_path, caplog):
     run = trainer(arguments(tmp_path, max_steps=1), optimizer_cls_and_kwargs=(sharded_sf.RefinedSFMuon, {}))
     run.train()
