@@ -33,7 +33,7 @@ def reset_accelerate():
 
 
 def _forget_earlier_optimizers():
-    """DeepSpeed keeps old optimizers alive. Hundreds would search for their models in every later forward pass."""
+    """DeepSpeed keeps old optimizers alive. Each would search for its model in every later forward pass."""
     from sharded_sf.optim import search, successors
 
     successors._all_hooks.clear()

@@ -5,6 +5,15 @@ import math
 import torch
 
 
+def polar(matrices):
+    """What five Newton–Schulz steps do, worked out on each singular value."""
+    u, s, vh = torch.linalg.svd(matrices, full_matrices=False)
+    s = s / s.norm(dim=-1, keepdim=True).clamp(min=1e-7)
+    for _ in range(5):
+        s = 3.4445 * s - 4.7750 * s**3 + 2.0315 * s**5
+    return u @ s.diag_embed() @ vh
+
+
 class Matrices:
     """Muon's direction, for a weight that is read as a stack of this shape. The iteration acts on singular values."""
 
@@ -13,11 +22,8 @@ class Matrices:
 
     def direction(self, g, mu):
         self.momentum = mu * self.momentum + (1 - mu) * g
-        u, s, vh = torch.linalg.svd(((1 - mu) * g + mu * self.momentum).reshape(self.shape), full_matrices=False)
-        s = s / s.norm(dim=-1, keepdim=True).clamp(min=1e-7)
-        for _ in range(5):
-            s = 3.4445 * s - 4.7750 * s**3 + 2.0315 * s**5
-        return 0.2 * math.sqrt(max(self.shape[-2:])) * (u @ s.diag_embed() @ vh).reshape(g.shape)
+        factor = polar(((1 - mu) * g + mu * self.momentum).reshape(self.shape))
+        return 0.2 * math.sqrt(max(self.shape[-2:])) * factor.reshape(g.shape)
 
 
 class ScheduleFree:

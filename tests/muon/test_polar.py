@@ -7,14 +7,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from sharded_sf.optim.matrices import polar
-
-
-def by_singular_values(matrices):
-    left, values, right = torch.linalg.svd(matrices.double(), full_matrices=False)
-    values = values / values.norm(dim=1, keepdim=True)
-    for _ in range(5):
-        values = 3.4445 * values - 4.7750 * values**3 + 2.0315 * values**5
-    return left * values[:, None] @ right
+from tests import reference
 
 
 def sample(seed, decay):
@@ -31,7 +24,7 @@ def test_it_follows_the_polynomial(monkeypatch, seed, dtype, tolerance):
     monkeypatch.setattr(polar, "working_dtype", lambda device: dtype)
     monkeypatch.setattr(polar, "_CPU_BATCH", 4000)  # some of the samples are split
     matrices = sample(seed, decay=seed % 3 / 2).to(dtype)
-    expected = 3 * by_singular_values(matrices)
+    expected = 3 * reference.polar(matrices.double())
     polar.orthogonalise_(matrices, 3.0)
     assert (matrices - expected).norm() < tolerance * expected.norm()
 
@@ -50,9 +43,8 @@ def test_rounding_never_blows_up_a_matrix_of_low_rank(monkeypatch, seed, decay):
 def test_no_size_of_the_input_gives_a_large_output(monkeypatch, seed, dtype):
     """The squares of very small elements vanish, and those of very large ones overflow."""
     monkeypatch.setattr(polar, "working_dtype", lambda device: dtype)
-    matrices = (
-        sample(seed, decay=0)[0].double() * torch.logspace(-46, 37, 84, dtype=torch.float64)[:, None, None]
-    ).float()
+    sizes = torch.logspace(-46, 37, 84, dtype=torch.float64)
+    matrices = (sizes[:, None, None] * sample(seed, decay=0)[0]).float()
     polar.orthogonalise_(matrices, 1.0)
     assert matrices.abs().max() < 1.25
 
